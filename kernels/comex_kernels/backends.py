@@ -1,0 +1,56 @@
+"""Chooses between the Triton kernels and the plain torch versions."""
+
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from comex_kernels import plain
+
+Backend = Literal["auto", "triton", "torch"]
+
+HAS_TRITON = find_spec("triton") is not None
+if HAS_TRITON:
+    from comex_kernels import fused
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def why_not_triton(device: torch.device) -> str | None:
+    """The reason that the kernels cannot run on this device, if there is one."""
+    if not HAS_TRITON:
+        return "Triton is not installed"
+    if device.type == "cuda" or (device.type == "cpu" and fused.INTERPRETED):
+        return None
+    return (
+        f"the kernels need a CUDA device, not {device.type}; "
+        "to interpret them on a CPU, set TRITON_INTERPRET=1 before Triton is first imported"
+    )
+
+
+def select(backend: Backend, **floats: Tensor | None) -> ModuleType:
+    """Check an op's floating-point arguments and return the module that will compute it."""
+    tensors = {name: tensor for name, tensor in floats.items() if tensor is not None}
+    device = next(iter(tensors.values())).device
+    for name, tensor in tensors.items():
+        if tensor.dtype not in (*KERNEL_DTYPES, torch.float64):
+            raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, not {tensor.dtype}")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but the other arguments are on {device}")
+        if tensor.numel() == 0:
+            raise ValueError(f"{name} is empty: its shape is {tuple(tensor.shape)}")
+    has_float64 = any(tensor.dtype == torch.float64 for tensor in tensors.values())
+
+    if backend == "torch":
+        return plain
+    if backend == "auto":
+        return fused if HAS_TRITON and device.type == "cuda" and not has_float64 else plain
+    if backend != "triton":
+        raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
+    if has_float64:
+        raise TypeError("the Triton kernels do not take float64; use backend='torch'")
+    if reason := why_not_triton(device):
+        raise RuntimeError(f"backend='triton' cannot run: {reason}")
+    return fused

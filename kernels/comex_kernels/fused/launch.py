@@ -1,0 +1,53 @@
+"""What every launcher shares: block sizes, the precision of products, buffers and the launch itself."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
+    """Run a kernel on the device of its first argument, whichever device is current.
+
+    Grids have one axis, because CUDA limits the other two to 65,535 programs.
+    """
+    with torch.cuda.device_of(args[0]):
+        kernel[(programs,)](*args, **options)
+
+
+def block(size: int, most: int, least: int = 16) -> int:
+    """The power of two that covers `size`, within bounds. `tl.dot` needs 16 along every axis."""
+    return max(least, min(most, triton.next_power_of_2(size)))
+
+
+def architecture(tensor: Tensor) -> int:
+    """The compute capability of the tensor's GPU, such as 90, or 0 where kernels are interpreted."""
+    if INTERPRETED:
+        return 0
+    major, minor = torch.cuda.get_device_capability(tensor.device)
+    return 10 * major + minor
+
+
+def dot_precision(*operands: Tensor) -> str:
+    """How `tiles.dot` multiplies these tensors.
+
+    TF32 holds half-precision values exactly. For float32, three TF32 products give float32's accuracy and still use
+    tensor cores, which have no TF32 before sm_80.
+    """
+    if architecture(operands[0]) < 80:
+        return "ieee"
+    return "tf32x3" if any(operand.dtype == torch.float32 for operand in operands) else "tf32"
+
+
+def matrices(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """[..., R, C] as [B, R, C], with its strides. It copies only where the leading axes cannot be merged."""
+    stack = tensor.reshape(-1, *tensor.shape[-2:])
+    return stack, stack.stride()
+
+
+def buffer(like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Contiguous, uninitialised memory for a kernel to fill."""
+    return like.new_empty(shape, dtype=dtype)

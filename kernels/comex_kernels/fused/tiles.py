@@ -1,0 +1,67 @@
+"""Device functions that the kernels share. Indices are int64, so no offset overflows."""
+
+import triton
+import triton.language as tl
+
+Strides = tuple[int, ...]
+
+
+@triton.jit
+def span(start: int, SIZE: tl.constexpr) -> tl.tensor:
+    return start + tl.arange(0, SIZE).to(tl.int64)
+
+
+@triton.jit
+def split_program(inner_count: int) -> tuple[tl.tensor, tl.tensor]:
+    """This program's outer and inner position in a flattened grid."""
+    program = tl.program_id(0).to(tl.int64)
+    return program // inner_count, program % inner_count
+
+
+@triton.jit
+def load(
+    stack: tl.tensor, strides: Strides, index: int, rows: tl.tensor, cols: tl.tensor, height: int, width: int
+) -> tl.tensor:
+    """A tile of matrix `index` of a strided [B, height, width] tensor, with zeros beyond its edges."""
+    pointers = stack + index * strides[0] + rows[:, None] * strides[1] + cols[None, :] * strides[2]
+    return tl.load(pointers, mask=(rows[:, None] < height) & (cols[None, :] < width), other=0.0)
+
+
+@triton.jit
+def load_dense(stack: tl.tensor, index: int, rows: tl.tensor, cols: tl.tensor, height: int, width: int) -> tl.tensor:
+    """As `load`, from a contiguous tensor."""
+    pointers = stack + (index * height + rows[:, None]) * width + cols[None, :]
+    return tl.load(pointers, mask=(rows[:, None] < height) & (cols[None, :] < width), other=0.0)
+
+
+@triton.jit
+def store(
+    stack: tl.tensor, index: int, rows: tl.tensor, cols: tl.tensor, height: int, width: int, tile: tl.tensor
+) -> None:
+    """Write the part of a tile that lies inside matrix `index` of a contiguous [B, height, width] tensor."""
+    pointers = stack + (index * height + rows[:, None]) * width + cols[None, :]
+    tl.store(pointers, tile, mask=(rows[:, None] < height) & (cols[None, :] < width))
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + left @ right` in float32.
+
+    Two tiles of one half-precision type multiply as they are, except under "ieee": neither sm_75 nor the
+    interpreter can multiply bfloat16.
+    """
+    if PRECISION != "ieee" and left.dtype == right.dtype and left.dtype != tl.float32:
+        total = tl.dot(left, right, total)
+    else:
+        total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
+def extend_log_sum(
+    peak: tl.tensor, total: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Add a tile to a running log-sum-exp, which is `peak + log(total)`. Start from -inf and 0."""
+    new_peak = tl.maximum(peak, tl.max(tile, AXIS))
+    shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+    return new_peak, total * tl.exp(peak - shift) + tl.sum(tl.exp(tile - tl.expand_dims(shift, AXIS)), AXIS)

@@ -1,0 +1,178 @@
+"""The public ops: what each computes, and the checks that both backends share.
+
+Inputs may be float32, float16 or bfloat16 with any strides. Results are float32 whatever the autocast state.
+The torch backend also takes float64 and then returns it.
+"""
+
+import torch
+from torch import Tensor
+
+from comex_kernels.backends import Backend, select
+
+
+def sinkhorn(
+    logits: Tensor, epsilon: float = 0.05, iters: int = 3, *, prior: Tensor | None = None, backend: Backend = "auto"
+) -> Tensor:
+    """Soft assignments of N rows to K clusters by Sinkhorn-Knopp, without gradient.
+
+    Starts from `exp(logits / epsilon)`, then `iters` times scales the columns to equal sums and the rows to sum 1.
+    `prior` [..., K] holds non-negative weights, on any scale, for the column sums to follow instead.
+
+    logits [..., N, K] -> [..., N, K]
+    """
+    implementation = select(backend, logits=logits, prior=prior)
+    _require_matrices(logits=logits)
+    _require_positive(epsilon=epsilon, iters=iters)
+    if prior is not None:
+        if prior.shape[-1:] != logits.shape[-1:]:
+            raise ValueError(f"prior {tuple(prior.shape)} needs one weight for each of {logits.shape[-1]} clusters")
+        logits, prior = _broadcast(logits=logits, prior=prior.unsqueeze(-2))
+    with torch.no_grad():
+        return implementation.sinkhorn(logits, prior, float(epsilon), iters)
+
+
+def queue_aggregate(
+    feats: Tensor,
+    queue_feats: Tensor,
+    queue_targets: Tensor,
+    temperature: float = 0.1,
+    *,
+    targets: Tensor | None = None,
+    alpha: float = 0.5,
+    sharp: float = 1.0,
+    ready: Tensor | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """The neighbours' targets, `n = softmax(feats @ queue_feats.mT / temperature) @ queue_targets`.
+
+    Given the rows' own `targets` [..., N, K], it returns `(alpha * targets + (1 - alpha) * n) ** (1 / sharp)` with
+    rows rescaled to sum 1. `ready` is a boolean scalar on the device: while it is false, `targets` pass unchanged.
+    Gradient flows to `feats` only; the queue and `targets` are constants.
+
+    feats [..., N, D], queue_feats [..., Q, D], queue_targets [..., Q, K] -> [..., N, K]
+    """
+    tensors = {"feats": feats, "queue_feats": queue_feats, "queue_targets": queue_targets}
+    if targets is not None:
+        tensors["targets"] = targets
+    implementation = select(backend, **tensors)
+    _require_matrices(**tensors)
+    _require_positive(temperature=temperature, sharp=sharp)
+    _require_equal("feature widths", feats=feats.shape[-1], queue_feats=queue_feats.shape[-1])
+    _require_equal("queue lengths", queue_feats=queue_feats.shape[-2], queue_targets=queue_targets.shape[-2])
+    if not 0 <= alpha <= 1:
+        raise ValueError(f"alpha must lie between 0 and 1, not {alpha}")
+    if targets is not None:
+        _require_equal("row counts", feats=feats.shape[-2], targets=targets.shape[-2])
+        _require_equal("cluster counts", queue_targets=queue_targets.shape[-1], targets=targets.shape[-1])
+    elif ready is not None or sharp != 1:
+        raise ValueError("sharp and ready apply to the mixture, so they need targets")
+    if ready is not None and (ready.dtype != torch.bool or ready.ndim != 0 or ready.device != feats.device):
+        raise ValueError(f"ready must be a boolean scalar on {feats.device}")
+
+    feats, *constants = _broadcast(**tensors)
+    queue_feats, queue_targets, *own = (tensor.detach() if tensor.requires_grad else tensor for tensor in constants)
+    return implementation.queue_aggregate(
+        feats,
+        queue_feats,
+        queue_targets,
+        own[0] if own else None,
+        ready,
+        float(temperature),
+        float(alpha),
+        float(sharp),
+    )
+
+
+def cosine_logits(feats: Tensor, prototypes: Tensor, *, backend: Backend = "auto") -> Tensor:
+    """`unit(feats) @ prototypes.mT`, with gradient to both. The prototypes are used as they are.
+
+    feats [..., N, D], prototypes [..., C, D] -> [..., N, C]
+    """
+    implementation = select(backend, feats=feats, prototypes=prototypes)
+    _require_matrices(feats=feats, prototypes=prototypes)
+    _require_equal("feature widths", feats=feats.shape[-1], prototypes=prototypes.shape[-1])
+    return implementation.cosine_logits(*_broadcast(feats=feats, prototypes=prototypes))
+
+
+def swapped_cross_entropy(
+    base_logits: Tensor,
+    novel_logits: Tensor,
+    labels: Tensor,
+    targets: Tensor,
+    num_base_classes: int,
+    temperature: float = 0.1,
+    *,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Each row's cross-entropy between one view's logits and the other views' targets.
+
+    For each of H heads and V views, picture a table of `Nb + Nn` rows and `Cb + K` columns. `base_logits` fill its
+    top-left corner, `novel_logits` its bottom-right corner, and any other cell is zero. There are two layouts:
+
+        class experts   base_logits [V, Nb + Nn, Cb]            novel_logits [H, V, Nb + Nn, K]
+        batch experts   base_logits [V, Nb, Cb + (0 to K)]      novel_logits [H, V, Nn, Cb + K]
+
+    A base row's target is its entry of `labels` [Nb], below `Cb`. A novel row's is its entry of `targets`
+    [H, T, Nn, K], over the last K columns. The first T <= V views give targets and every other view predicts them.
+    Gradient flows to both logits and to `targets`.
+
+    Returns [H, V, Nb + Nn], scaled so that its mean is the mean over all pairs of views.
+    """
+    implementation = select(backend, base_logits=base_logits, novel_logits=novel_logits, targets=targets)
+    _require_positive(temperature=temperature, num_base_classes=num_base_classes)
+    if labels.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"labels must be int32 or int64, not {labels.dtype}")
+    if labels.device != targets.device:
+        raise ValueError(f"labels is on {labels.device}, but the other arguments are on {targets.device}")
+    if not _is_expert_layout(base_logits.shape, novel_logits.shape, labels.shape, targets.shape, num_base_classes):
+        shapes = _shapes(base_logits=base_logits, novel_logits=novel_logits, labels=labels, targets=targets)
+        raise ValueError(
+            f"with {num_base_classes} base classes, {shapes} are not two or more views of the class experts' "
+            "or the batch experts' layout; see help(swapped_cross_entropy)"
+        )
+    return implementation.swapped_cross_entropy(
+        base_logits, novel_logits, labels, targets, num_base_classes, float(temperature)
+    )
+
+
+def _is_expert_layout(base: torch.Size, novel: torch.Size, labels: torch.Size, targets: torch.Size, cb: int) -> bool:
+    if (len(base), len(novel), len(labels), len(targets)) != (3, 4, 1, 4):
+        return False
+    (views, _, base_width), (nb,), (heads, target_views, nn, k) = base, labels, targets
+    class_experts = base == (views, nb + nn, cb) and novel == (heads, views, nb + nn, k)
+    batch_experts = base[1] == nb and cb <= base_width <= cb + k and novel == (heads, views, nn, cb + k)
+    return (class_experts or batch_experts) and nb > 0 and views >= max(2, target_views)
+
+
+def _broadcast(**matrices: Tensor) -> list[Tensor]:
+    """Give stacks of matrices the same leading axes."""
+    leading = [tensor.shape[:-2] for tensor in matrices.values()]
+    if all(shape == leading[0] for shape in leading):
+        return list(matrices.values())
+    try:
+        common = torch.broadcast_shapes(*leading)
+    except RuntimeError:
+        raise ValueError(f"the leading axes of {_shapes(**matrices)} do not broadcast") from None
+    return [tensor.expand(*common, -1, -1) for tensor in matrices.values()]
+
+
+def _shapes(**tensors: Tensor) -> str:
+    return ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in tensors.items())
+
+
+def _require_matrices(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if tensor.ndim < 2:
+            raise ValueError(f"{name} needs at least two axes, but its shape is {tuple(tensor.shape)}")
+
+
+def _require_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not value > 0:
+            raise ValueError(f"{name} must be positive, not {value}")
+
+
+def _require_equal(what: str, **sizes: int) -> None:
+    first, second = sizes.values()
+    if first != second:
+        raise ValueError(f"the {what} differ: " + ", ".join(f"{name} has {size}" for name, size in sizes.items()))
