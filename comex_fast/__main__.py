@@ -1,0 +1,3 @@
+from comex_fast.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,40 @@
+"""The jobs of the command line, for Python."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from comex_fast import limits
+from comex_fast.config import Config
+
+
+def train(config: Config) -> dict[str, Any]:
+    """Train or resume the run that `config` describes, and return its metrics.
+
+    Under torchrun, only the first rank gets the metrics; the others get an empty dict.
+    """
+    prepare_process(config)
+    from comex_fast.jobs.training import train
+
+    return train(config)
+
+
+def evaluate(run: str | Path, **settings: Any) -> dict[str, Any]:
+    """Score a finished run again and return its metrics. `settings` may move `data_dir` or choose a `device`."""
+    from comex_fast.jobs.evaluation import evaluate
+
+    return evaluate(run, **settings)
+
+
+def prepare_process(config: Config) -> None:
+    """Check the settings, and turn Triton's interpreter on where they ask for it.
+
+    Triton reads that switch when it is first imported, and torchvision imports it, so this comes before any job.
+    """
+    limits.check(config)
+    if config.execution.backend == "triton" and "triton" not in sys.modules:
+        import torch
+
+        if config.execution.device == "cpu" or not torch.cuda.is_available():
+            os.environ["TRITON_INTERPRET"] = "1"

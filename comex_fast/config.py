@@ -1,0 +1,220 @@
+"""Every setting, in groups. Names are unique across the groups, so flags and overrides need no prefix."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Literal, Self
+
+from comex_fast.errors import InputError
+
+
+@dataclass(frozen=True)
+class Data:
+    """The images and their split into base and novel classes."""
+
+    dataset: Literal["digits", "folders", "cifar10", "cifar100", "imagenet"] = "folders"
+    """What --data-dir holds, or what to download or generate without it."""
+    data_dir: str | None = None
+    """train/<class>/ with test/<class>/ or val/<class>/, or torchvision's CIFAR download."""
+    download: bool = False
+    """Download CIFAR into --data-dir if it is not there."""
+    imagenet_split: Literal["a", "b", "c"] = "a"
+    """Which published set of 30 ImageNet classes is novel."""
+    num_base_classes: int = 5
+    """The first classes in sorted order are labelled."""
+    num_novel_classes: int = 5
+    """The classes after those are unlabelled."""
+    train_per_class: int | None = None
+    """Use only the first training images of each class."""
+    test_per_class: int | None = None
+    """Use only the first test images of each class."""
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a picture becomes the encoder's input. A pretrained encoder brings its own interpolation, mean and std."""
+
+    image_size: int = 32
+    """Side of the square input. Up to 64, the whole data set lives on the device."""
+    centre_crop: float = 1.0
+    """Share of the shorter side that evaluation keeps."""
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """How the views of a training image differ. Names that end in _prob are probabilities."""
+
+    min_area: float = 0.8
+    """The smallest share of the picture that a resized crop covers."""
+    pad: int = 4
+    """The largest shift of a pad-and-crop, in pixels."""
+    pad_prob: float = 0.5
+    """Pad and crop, in place of a resized crop."""
+    rotate: float = 0.0
+    """The largest rotation, in degrees."""
+    flip_prob: float = 0.5
+    jitter: tuple[float, float, float, float] = (0.3, 0.3, 0.15, 0.1)
+    """Brightness, contrast, saturation and hue, as in torchvision's ColorJitter."""
+    jitter_prob: float = 0.5
+    grey_prob: float = 0.1
+    blur_prob: float = 0.0
+    solarise_prob: float = 0.0
+    equalise_prob: float = 0.0
+    noise: float = 0.0
+    """Standard deviation of pixel noise, where white is 1."""
+    small_crops: int = 0
+    """Extra views at a lower resolution, which predict the two large views' targets."""
+    small_size: int = 18
+    small_area: tuple[float, float] = (0.3, 0.8)
+    small_probs: tuple[float, float, float, float, float] = (0.8, 0.0, 0.0, 0.2, 0.2)
+    """Probabilities of jitter, grey, blur, solarise and equalise in the small crops."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The encoder and the experts."""
+
+    encoder: str = "resnet18"
+    """resnet18, resnet10 or convnet from scratch; or pretrained, by a torchvision/, timm/ or Hugging Face name."""
+    frozen_views: int = 0
+    """If not 0, freeze the encoder and train on this many cached views of each image."""
+    pretrained: str | None = None
+    """Skip pretraining and start from this run folder, or from a ComEx or UNO .cp file."""
+    hidden_dim: int = 2048
+    proj_dim: int = 256
+    num_heads: int = 4
+    overcluster_factor: int = 3
+    class_experts: bool = True
+    batch_experts: bool = True
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Targets and losses of discovery."""
+
+    temperature: float = 0.1
+    sinkhorn_epsilon: float = 0.05
+    sinkhorn_iters: int = 3
+    queue_size: int = 500
+    """Rows in each queue; 0 turns aggregation and sharpening off."""
+    queue_alpha: float = 0.5
+    """Weight of a row's own target against its neighbours'."""
+    sharp: float = 0.5
+    """Mixed targets are raised to 1 / sharp."""
+    reg_weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """How the experts' logits become one answer."""
+
+    batch_expert_weight: float = 1.0
+    """Weight of the batch experts beside the class experts."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Batches, epochs and the optimiser."""
+
+    seed: int = 0
+    pretrain_epochs: int = 200
+    epochs: int = 200
+    """Epochs of discovery."""
+    warmup_epochs: int = 10
+    batch_size: int = 256
+    """Images in a step, over all GPUs together."""
+    base_share: float | None = None
+    """Share of base rows in a batch, with an epoch as one pass over them. None: in proportion to the two sets."""
+    base_lr: float = 0.2
+    min_lr: float = 0.001
+    momentum: float = 0.9
+    pretrain_weight_decay: float = 1e-4
+    weight_decay: float = 1.5e-4
+    start_size: int | None = None
+    """Progressive resizing: begin each phase at this image size."""
+    sync_batch_norm: bool = False
+    """Take the encoder's batch statistics over all GPUs."""
+
+
+@dataclass(frozen=True)
+class Execution:
+    """Where and how the run executes. These may change when it resumes."""
+
+    out: str | None = None
+    """The run folder. None: runs/<preset>-seed<seed>."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:1 or mps."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    compile: bool = True
+    cuda_graph: bool = True
+    backend: Literal["auto", "triton", "torch"] = "auto"
+    """auto: Triton on CUDA. On a CPU, triton means its interpreter, which is for checking and is slow."""
+    loader: Literal["auto", "dali", "torch"] = "auto"
+    workers: int | None = None
+    """Decoding threads of each process. None: its share of the cores."""
+    prefetch: int = 2
+    """Batches being loaded while a step runs."""
+    hw_decoder_load: float = 0.65
+    """Share of JPEGs that DALI gives to the GPU's hardware decoder."""
+    cache_gb: float | None = None
+    """Memory for decoded novel images, where the loader keeps them. None: a third of that memory."""
+    cache_dir: str = "~/.cache/comex-fast"
+    """Where file indexes and frozen features are kept."""
+    checkpoint_minutes: float = 10.0
+    """The longest time between checkpoints."""
+    log_every: int = 50
+    """Steps between log lines. Each line waits for the device once."""
+    tensorboard: bool = False
+    wandb: str | None = None
+    """Log to this Weights & Biases project, as PROJECT or ENTITY/PROJECT."""
+    profile: bool = False
+    """Write a trace of a few steps of each phase to the run folder."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """Train a classifier for labelled base classes and unlabelled novel ones."""
+
+    preset: str = "cifar10"
+    """Where the other defaults come from. `comex-fast train --preset NAME --help` shows them."""
+    data: Data = Data()
+    preprocessing: Preprocessing = Preprocessing()
+    augmentation: Augmentation = Augmentation()
+    architecture: Architecture = Architecture()
+    objective: Objective = Objective()
+    prediction: Prediction = Prediction()
+    schedule: Schedule = Schedule()
+    execution: Execution = Execution()
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting by its name."""
+        groups = asdict(self)
+        return {"preset": groups.pop("preset")} | {
+            name: value for group in groups.values() for name, value in group.items()
+        }
+
+    def with_settings(self, **settings: Any) -> Self:
+        """A copy with these settings changed. Lists become tuples, so values read from JSON work."""
+        if unknown := settings.keys() - self.settings().keys():
+            raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")
+        values = {name: _plain(value) for name, value in settings.items()}
+        groups: dict[str, Any] = {"preset": values.get("preset", self.preset)}
+        for field in fields(self)[1:]:
+            group = getattr(self, field.name)
+            groups[field.name] = replace(group, **{name: values[name] for name in values.keys() & vars(group).keys()})
+        return replace(self, **groups)
+
+    @property
+    def run_folder(self) -> str:
+        return self.execution.out or f"runs/{self.preset}-seed{self.schedule.seed}"
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(value)
+    return value.__fspath__() if hasattr(value, "__fspath__") else value

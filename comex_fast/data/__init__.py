@@ -1,0 +1,1 @@
+"""Sources and splits, sampling, augmentation and the loaders."""

@@ -1,0 +1,155 @@
+"""The benchmark data sets, read class by class and split into base and novel."""
+
+import csv
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from comex_fast.config import Data
+from comex_fast.data.images import Images
+from comex_fast.data.index import index_folder, is_visible
+from comex_fast.data.pictures import Kind, is_picture_name
+from comex_fast.data.task import Task, Truth
+from comex_fast.errors import InputError
+
+_CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
+
+
+@dataclass(frozen=True)
+class Source:
+    classes: list[str]
+    """Base classes first."""
+    train: Callable[[str], Images]
+    test: Callable[[str], Images]
+
+
+def load_benchmark(data: Data, cache_dir: Path) -> tuple[Task, Truth]:
+    source = _open(data, cache_dir)
+    wanted = data.num_base_classes + data.num_novel_classes
+    if wanted > len(source.classes):
+        raise InputError(
+            f"--num-base-classes {data.num_base_classes} and --num-novel-classes {data.num_novel_classes} need "
+            f"{wanted} classes, but {data.data_dir or data.dataset} has {len(source.classes)}"
+        )
+    train, test, damaged = [], [], list[str]()
+    for name in tqdm(source.classes[:wanted], "indexing", unit="class", delay=2, leave=False):
+        train.append(_first_readable(source.train(name), data.train_per_class, damaged))
+        test.append(_first_readable(source.test(name), data.test_per_class, damaged))
+        if not len(train[-1]):
+            raise InputError(f"class {name} has no readable training image in {data.data_dir}")
+
+    images = Images.join(train + test)
+    train_labels, test_labels = (np.repeat(np.arange(wanted), [len(part) for part in parts]) for parts in (train, test))
+    base = np.flatnonzero(train_labels < data.num_base_classes)
+    # In order of file name, so that a novel image's position says nothing about its folder.
+    novel = np.array(
+        sorted(range(len(base), len(train_labels)), key=lambda row: images.paths[row].rpartition(os.sep)[2])
+    )
+    task = Task(images, base, train_labels[base], novel, source.classes[: data.num_base_classes], damaged)
+    return task, Truth(train_labels[novel], np.arange(len(train_labels), len(images)), test_labels)
+
+
+def _first_readable(images: Images, limit: int | None, damaged: list[str]) -> Images:
+    damaged += [images.paths[row] for row in np.flatnonzero(images.kinds == Kind.DAMAGED)]
+    return images.take(np.flatnonzero(images.kinds != Kind.DAMAGED)[:limit])
+
+
+def _open(data: Data, cache_dir: Path) -> Source:
+    if data.data_dir is None:
+        if data.dataset == "digits":
+            return _digits()
+        raise InputError(
+            "this preset needs --data-dir" + (", with --download to fill it" * (data.dataset in _CIFAR_FOLDERS))
+        )
+    root = Path(data.data_dir).expanduser()
+    if (root / "train").is_dir():
+        return _folders(root, data, cache_dir)
+    for name in [data.dataset] if data.dataset in _CIFAR_FOLDERS else _CIFAR_FOLDERS:
+        if (root / _CIFAR_FOLDERS[name]).is_dir() or (data.download and name == data.dataset):
+            return _cifar(root, name, data.download)
+    if not root.is_dir():
+        raise InputError(f"--data-dir {root} is not a folder")
+    raise InputError(f"--data-dir {root} holds neither train/<class>/ folders nor torchvision's CIFAR download")
+
+
+def _folders(root: Path, data: Data, cache_dir: Path) -> Source:
+    train = root / "train"
+    test = next((folder for folder in (root / "val", root / "test") if _class_folders(folder)), None)
+    if test is None:
+        for flat in (root / "val", root / "test"):
+            if flat.is_dir() and any(is_picture_name(path.name) for path in flat.iterdir()):
+                raise InputError(
+                    f"{flat} holds images but no class folders. Move each into {flat}/<class>/; for ImageNet, "
+                    "the development kit's validation ground truth or LOC_val_solution.csv gives each image's class"
+                )
+        raise InputError(f"{root} needs test/<class>/ or val/<class>/ folders beside train/")
+
+    classes = imagenet_classes(data) if data.dataset == "imagenet" else _class_folders(train)
+    for folder in (train, test):
+        present = set(_class_folders(folder))
+        used = classes[: data.num_base_classes + data.num_novel_classes]
+        if missing := [name for name in used if name not in present]:
+            raise InputError(
+                f"{folder} lacks {len(missing)} of the classes: {', '.join(missing[:5])}{', ...' * (len(missing) > 5)}. "
+                f"Put each one's images in {folder}/<class>/, unpacking any archives"
+            )
+    return Source(
+        classes, lambda name: index_folder(train / name, cache_dir), lambda name: index_folder(test / name, cache_dir)
+    )
+
+
+def _class_folders(folder: Path) -> list[str]:
+    if not folder.is_dir():
+        return []
+    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and is_visible(entry.name))
+
+
+def imagenet_classes(data: Data) -> list[str]:
+    """WordNet ids of the published split: base classes, then the chosen novel set, each in sorted order."""
+    table = list(csv.DictReader(files("comex_fast.data").joinpath("imagenet_splits.csv").read_text().splitlines()))
+    base, novel = (
+        sorted(row["wnid"] for row in table if row[key] == "1") for key in ("base", f"novel_{data.imagenet_split}")
+    )
+    if data.num_base_classes > len(base) or data.num_novel_classes > len(novel):
+        raise InputError(f"the ImageNet splits have {len(base)} base classes and {len(novel)} novel ones")
+    return base[: data.num_base_classes] + novel
+
+
+def _cifar(root: Path, name: str, download: bool) -> Source:
+    from torchvision.datasets import CIFAR10, CIFAR100
+
+    try:
+        train, test = (
+            {"cifar10": CIFAR10, "cifar100": CIFAR100}[name](root, part, download=download) for part in (True, False)
+        )
+    except (RuntimeError, OSError) as error:
+        raise InputError(f"cannot load {name} from {root}: {error}") from error
+    return Source(
+        train.classes,
+        _by_class(f"{name}/train", train.data, np.array(train.classes)[train.targets]),
+        _by_class(f"{name}/test", test.data, np.array(test.classes)[test.targets]),
+    )
+
+
+def _digits() -> Source:
+    """scikit-learn's 8 px digits. Every fifth image is a test image."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    pixels = np.repeat((digits.images * (255 / 16)).round().astype(np.uint8)[..., None], 3, axis=-1)
+    names, is_test = digits.target.astype(str), np.arange(len(pixels)) % 5 == 4
+    return Source(
+        list("0123456789"),
+        _by_class("digits/train", pixels[~is_test], names[~is_test]),
+        _by_class("digits/test", pixels[is_test], names[is_test]),
+    )
+
+
+def _by_class(prefix: str, pixels: np.ndarray, class_names: np.ndarray) -> Callable[[str], Images]:
+    images = Images.in_memory([f"{prefix}/{row:05d}" for row in range(len(pixels))], pixels)
+    return lambda name: images.take(np.flatnonzero(class_names == name))

@@ -1,0 +1,70 @@
+"""`train --estimate`: times a few steps of each phase and projects the run. It writes no run folder."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+
+from comex_fast.config import Config
+from comex_fast.results.table import markdown_table
+from comex_fast.training.cuda_graph import WARM_UP_CALLS
+from comex_fast.training.phases import Phase, plan_phases
+from comex_fast.training.runtime import wait_for
+from comex_fast.training.setup import Setup, set_up
+
+_SECONDS = 3.0
+_MOST_STEPS = 200
+
+
+def estimate(config: Config) -> str:
+    rows, total = [], 0.0
+    with set_up(config) as (setup, _):
+        for phase in plan_phases(setup.task, config, setup.world.size):
+            if phase.sampler.novel_rows:
+                setup.feed.keep(setup.task.novel)
+            setup.check_kernels(phase)
+            for size, epochs in Counter(map(phase.image_size, range(phase.epochs))).items():
+                start_up, compute, data, together = _time_steps(setup, phase, size)
+                seconds = start_up + together * epochs * phase.sampler.steps_per_epoch
+                total += seconds
+                speeds = (f"{phase.batch_rows / step:,.0f}" for step in (compute, data, together))
+                limit = "data" if data > compute else "compute"
+                rows.append([f"{phase.name}, {epochs} epochs at {size} px", limit, *speeds, _duration(seconds)])
+        if not setup.world.is_first:
+            return ""
+    header = ["Phase", "Limited by", "Compute alone (images/s)", "Data alone", "Together", "Time"]
+    return f"{markdown_table(header, rows, text_columns=2)}\nProjected length, without evaluation: {_duration(total)}"
+
+
+def _time_steps(setup: Setup, phase: Phase, size: int) -> tuple[float, float, float, float]:
+    """Seconds of start-up, and seconds a step for compute alone, data alone and both."""
+    device, world = setup.runtime.device, setup.world
+
+    def timed(work: Callable[[], object], least: int) -> float:
+        began, count = time.perf_counter(), 0
+        # Every rank must take the same number of steps.
+        while count < least or (
+            count < _MOST_STEPS and not world.largest(int(time.perf_counter() - began > _SECONDS))[0]
+        ):
+            work()
+            count += 1
+        wait_for(device)
+        return (time.perf_counter() - began) / count
+
+    with closing(setup.feed.batches(phase.sampler.draws(0, 4 * _MOST_STEPS), lambda _: size)) as batches:
+        began, step, batch = time.perf_counter(), setup.step(phase), next(batches)
+        for _ in range(WARM_UP_CALLS + 1 if setup.runtime.cuda_graph else 1):
+            step(batch)
+        wait_for(device)
+        start_up = time.perf_counter() - began
+        compute = timed(lambda: step(batch), 2)
+        together = timed(lambda: step(next(batches)), 3)
+        for _ in range(min(setup.config.execution.prefetch, _MOST_STEPS)):  # These were loaded ahead.
+            next(batches)
+        return start_up, compute, timed(lambda: next(batches), 4), together
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,72 @@
+"""The four experts, with every head and both granularities."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from comex_fast.config import Architecture
+from comex_fast.method.ops import Ops
+from comex_fast.method.projectors import Projectors
+
+
+class Pair(NamedTuple):
+    """The logits of a base expert and of the novel expert that it trains with."""
+
+    base: Tensor
+    novel: Tensor
+
+
+class Logits(NamedTuple):
+    """One granularity's logits. A pair that is switched off is None."""
+
+    class_experts: Pair | None
+    """base [V, N, Cb], novel [H, V, N, K]"""
+    batch_experts: Pair | None
+    """base [V, N, Cb + Cn], novel [H, V, N, Cb + K]"""
+
+
+class Experts(nn.Module):
+    def __init__(self, feature_dim: int, num_base: int, num_novel: int, architecture: Architecture) -> None:
+        super().__init__()
+        self.num_base, self.num_novel, self.num_heads = num_base, num_novel, architecture.num_heads
+        self.clusters = (num_novel, num_novel * architecture.overcluster_factor)
+        self.kinds = ("class",) * architecture.class_experts + ("batch",) * architecture.batch_experts
+
+        # Pretraining needs the base-class expert even where discovery does without it.
+        self.base_class = _prototypes(num_base, feature_dim)
+        self.base_batch = _prototypes(num_base + num_novel, feature_dim) if architecture.batch_experts else None
+        # The novel experts' prototypes and MLPs are ordered by granularity, then kind, then head.
+        widths = [k if kind == "class" else num_base + k for k in self.clusters for kind in self.kinds]
+        self.novel = nn.ParameterList(_prototypes(self.num_heads, width, architecture.proj_dim) for width in widths)
+        self.projectors = Projectors(
+            len(widths) * self.num_heads, feature_dim, architecture.hidden_dim, architecture.proj_dim
+        )
+
+    def forward(self, features: Tensor, ops: Ops) -> tuple[list[Logits], Tensor]:
+        """features [V, N, D] -> each granularity's logits, and the projections [2, kinds, H, V, N, P]"""
+        views, rows = features.shape[:2], features.flatten(0, 1)
+        projections = self.projectors(rows, views[0])
+        base_prototypes = {"class": self.base_class, "batch": self.base_batch}
+        base = {kind: ops.cosine_logits(rows, base_prototypes[kind]).unflatten(0, views) for kind in self.kinds}
+        novel = iter(
+            ops.cosine_logits(heads, prototypes).unflatten(1, views)
+            for heads, prototypes in zip(projections.split(self.num_heads), self.novel, strict=True)
+        )
+        pairs = [{kind: Pair(base[kind], next(novel)) for kind in self.kinds} for _ in self.clusters]
+        return (
+            [Logits(pair.get("class"), pair.get("batch")) for pair in pairs],
+            projections.view(len(self.clusters), len(self.kinds), self.num_heads, *views, -1),
+        )
+
+    @torch.no_grad()
+    def normalise_prototypes(self) -> None:
+        """Scale the prototypes in training to unit length, so that the next step's logits are cosines."""
+        for prototypes in (self.base_class, self.base_batch, *self.novel):
+            if prototypes is not None and prototypes.requires_grad:
+                normalize(prototypes, dim=-1, out=prototypes)
+
+
+def _prototypes(*shape: int) -> nn.Parameter:
+    return nn.Parameter(normalize(torch.empty(shape).uniform_(-1, 1), dim=-1))

@@ -1,0 +1,58 @@
+"""The novel experts' MLPs, stacked so that all of them take two matrix products."""
+
+import torch
+from torch import Tensor, nn
+
+MOMENTUM = 0.1
+EPSILON = 1e-5
+
+
+class Projectors(nn.Module):
+    """`count` independent MLPs: Linear, BatchNorm1d, ReLU, Linear, initialised as PyTorch does.
+
+    Activations are [unit, view, row]. Batch norm for one view is then a layer norm over the last axis, and no
+    transposed copy is needed on either side of it.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, count: int, feature_dim: int, hidden_dim: int, proj_dim: int) -> None:
+        super().__init__()
+        self.count = count
+        units = count * hidden_dim
+        self.hidden_weight = _uniform(units, feature_dim, fan_in=feature_dim)
+        self.hidden_bias = _uniform(units, 1, fan_in=feature_dim)
+        self.norm_weight = nn.Parameter(torch.ones(units, 1, 1))
+        self.norm_bias = nn.Parameter(torch.zeros(units, 1, 1))
+        self.out_weight = _uniform(count, proj_dim, hidden_dim, fan_in=hidden_dim)
+        self.out_bias = _uniform(count, proj_dim, 1, fan_in=hidden_dim)
+        self.register_buffer("running_mean", torch.zeros(units, 1, 1))
+        self.register_buffer("running_var", torch.ones(units, 1, 1))
+
+    def forward(self, rows: Tensor, views: int) -> Tensor:
+        """rows [V * N, D], one view after another -> [count, V * N, P]"""
+        hidden = torch.addmm(self.hidden_bias, self.hidden_weight, rows.T).unflatten(1, (views, -1))
+        hidden = torch.addcmul(self.norm_bias, self._standardise(hidden), self.norm_weight).relu()
+        return torch.baddbmm(self.out_bias, self.out_weight, hidden.view(self.count, -1, len(rows))).mT.contiguous()
+
+    def _standardise(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.to(self.running_mean.dtype)
+        if not self.training:
+            return (hidden - self.running_mean) * (self.running_var + EPSILON).rsqrt()
+        _, views, rows = hidden.shape
+        standardised, mean, inverse_std = torch.native_layer_norm(hidden, [rows], None, None, EPSILON)
+        with torch.no_grad():
+            # The same as one update for each view, view 0 first.
+            kept = (1 - MOMENTUM) ** views
+            shares = (1 - MOMENTUM) ** torch.arange(views - 1, -1, -1, device=mean.device, dtype=mean.dtype)[:, None]
+            variance = inverse_std**-2 - EPSILON
+            self.running_mean.mul_(kept).add_((mean * shares).sum(1, keepdim=True), alpha=MOMENTUM)
+            self.running_var.mul_(kept).add_(
+                (variance * shares).sum(1, keepdim=True), alpha=MOMENTUM * rows / (rows - 1)
+            )
+        return standardised
+
+
+def _uniform(*shape: int, fan_in: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))

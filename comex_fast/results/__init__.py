@@ -1,0 +1,1 @@
+"""Prediction and metrics, from features."""

@@ -1,0 +1,40 @@
+"""Metrics as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_PROTOCOLS = {
+    "task_aware": "task-aware",
+    "task_agnostic": "task-agnostic",
+    "task_agnostic_official": "task-agnostic, official way",
+    "nmi": "NMI",
+    "ari": "ARI",
+    "kmeans": "k-means",
+}
+
+
+def results_table(metrics: dict[str, Any]) -> str:
+    rows = []
+    for protocol, title in _PROTOCOLS.items():
+        for index, (name, value) in enumerate(metrics.get(protocol, {}).items()):
+            mean = metrics["mean_over_heads"].get(protocol, {}).get(name)
+            rows.append(
+                [title * (index == 0), name.replace("_", " "), f"{value:.1f}", "" if mean is None else f"{mean:.1f}"]
+            )
+    return markdown_table(
+        ["Protocol", "Images", f"Head {metrics['head']} (%)", "Mean of heads (%)"], rows, text_columns=2
+    )
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    """A table that also reads well in a terminal. Columns after `text_columns` are numbers, aligned right."""
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * width if index < text_columns else "-" * (width - 1) + ":" for index, width in enumerate(widths)]
+    lines = (
+        [
+            cell.ljust(width) if index < text_columns else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        for row in (header, rule, *rows)
+    )
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -1,0 +1,1 @@
+"""The loop, the step, the schedule, distribution and logging."""

@@ -1,0 +1,46 @@
+"""When to save: on a signal, by the clock, and after an epoch if that is cheap."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+# Saving at the end of an epoch may take this share of the time.
+_SAVING_SHARE = 0.05
+
+
+@contextmanager
+def stop_signals() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM in a list, for the loop to act on. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def collect(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, collect) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class SaveClock:
+    def __init__(self, minutes: float) -> None:
+        self.longest, self.saved_at, self.took = 60 * minutes, time.monotonic(), 0.0
+
+    def is_due(self, epoch_ended: bool) -> bool:
+        elapsed = time.monotonic() - self.saved_at
+        return elapsed >= self.longest or (epoch_ended and self.took <= _SAVING_SHARE * elapsed)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.saved_at = time.monotonic()
+        self.took = self.saved_at - began

@@ -1,0 +1,88 @@
+"""The training loop, for either phase."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+
+import torch
+from torch import Tensor
+
+from comex_fast.config import Config
+from comex_fast.errors import InputError, Stopped
+from comex_fast.run_folder import RunFolder
+from comex_fast.training.feeds import Feed
+from comex_fast.training.interruption import SaveClock, stop_signals
+from comex_fast.training.loggers import open_loggers
+from comex_fast.training.phases import Phase
+from comex_fast.training.progress import Progress, diverged
+from comex_fast.training.step import Step
+from comex_fast.training.world import World
+
+
+def fit(phase: Phase, step: Step, feed: Feed, run: RunFolder, config: Config, world: World) -> Tensor:
+    """Run the phase from its checkpoint, if it has one, to its end. Returns each head's loss in the last epoch."""
+    execution, steps_per_epoch = config.execution, phase.sampler.steps_per_epoch
+    start, clock = _restore(phase, step, run), SaveClock(execution.checkpoint_minutes)
+
+    with ExitStack() as stack:
+        signals = stack.enter_context(stop_signals())
+        loggers = open_loggers(run, config, phase.name, start) if world.is_first else []
+        progress = stack.enter_context(closing(Progress(phase, start, loggers, visible=world.is_first)))
+        batches = stack.enter_context(closing(feed.batches(phase.sampler.draws(start, phase.steps), phase.image_size)))
+        watched = progress.watch(batches)
+        if execution.profile and world.is_first:
+            watched = _profiled(watched, str(run.path / f"trace-{phase.name}.json"))
+
+        for done, batch in enumerate(watched, start + 1):
+            epoch, position = divmod(done - 1, steps_per_epoch)
+            if position == 0:
+                step.totals.zero_()
+            if position == 0 or done == start + 1:
+                step.learning_rate.fill_(phase.learning_rate(epoch))
+            step(batch)
+
+            epoch_ended = position + 1 == steps_per_epoch
+            stop, due = world.largest(max(signals, default=0), int(clock.is_due(epoch_ended)))
+            save = stop or due or done == phase.steps
+            if save or epoch_ended or done % execution.log_every == 0:
+                progress.report(done, step.totals.tolist())
+            if save:
+                with clock.saving():
+                    _save(phase, step, done, run, world)
+            if stop:
+                raise Stopped(stop)
+        if signals and world.size == 1:  # It came during the last save.
+            raise Stopped(signals[0])
+    return step.totals[1:] / steps_per_epoch
+
+
+def _save(phase: Phase, step: Step, done: int, run: RunFolder, world: World) -> None:
+    state = step.state_dict()
+    # A finite loss does not show that the update after it was finite.
+    if not torch.stack([tensor.sum().isfinite() for tensor in state["learner"].values()]).all():
+        raise diverged(phase, (done - 1) // phase.sampler.steps_per_epoch, "the weights")
+    if world.is_first:
+        run.write_checkpoint({"phase": phase.name, "step": done, **state})
+    world.barrier()
+
+
+def _restore(phase: Phase, step: Step, run: RunFolder) -> int:
+    """Load this phase's checkpoint, and return the number of steps that it had done."""
+    checkpoint = run.read_checkpoint()
+    if checkpoint is None or checkpoint["phase"] != phase.name:
+        return 0
+    try:
+        step.load_state_dict(checkpoint)
+    except (RuntimeError, KeyError, ValueError) as error:
+        raise InputError(f"{run.checkpoint} is from a run with other classes or another model: {error}") from error
+    return checkpoint["step"]
+
+
+def _profiled(batches: Iterator[list[Tensor]], path: str) -> Iterator[list[Tensor]]:
+    """Trace three steps, after those that compile and capture."""
+    schedule = torch.profiler.schedule(wait=4, warmup=1, active=3, repeat=1)
+    with torch.profiler.profile(
+        schedule=schedule, on_trace_ready=lambda trace: trace.export_chrome_trace(path)
+    ) as profiler:
+        for batch in batches:
+            yield batch
+            profiler.step()

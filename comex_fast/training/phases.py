@@ -1,0 +1,54 @@
+"""Pretraining and discovery as values, so that one loop runs both."""
+
+import math
+from dataclasses import dataclass
+
+from comex_fast.config import Config, Schedule
+from comex_fast.data.sampling import Sampler
+from comex_fast.data.task import Task
+from comex_fast.method.objective import Discovery, Pretraining
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    objective: type[Pretraining | Discovery]
+    sampler: Sampler
+    epochs: int
+    weight_decay: float
+    schedule: Schedule
+    full_size: int
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.sampler.steps_per_epoch
+
+    @property
+    def batch_rows(self) -> int:
+        return self.sampler.base_rows + self.sampler.novel_rows
+
+    def learning_rate(self, epoch: int) -> float:
+        """Linear up to the base rate in the last epoch of the warm-up, then half a cosine back down."""
+        schedule, warmup = self.schedule, self.schedule.warmup_epochs
+        if epoch < warmup:
+            share = epoch / max(1, warmup - 1)
+        else:
+            share = (1 + math.cos(math.pi * (epoch - warmup) / (self.epochs - warmup))) / 2
+        return schedule.min_lr + share * (schedule.base_lr - schedule.min_lr)
+
+    def image_size(self, epoch: int) -> int:
+        """With progressive resizing there are three sizes, because each costs a compilation."""
+        start = self.schedule.start_size
+        if start is None or epoch + 1 > 0.8 * self.epochs:
+            return self.full_size
+        return start if epoch < 0.5 * self.epochs else max(start, (start + self.full_size) // 16 * 8)
+
+
+def plan_phases(task: Task, config: Config, ranks: int) -> tuple[Phase, Phase]:
+    schedule, size = config.schedule, config.preprocessing.image_size
+    pretrain_epochs = 0 if config.architecture.pretrained else schedule.pretrain_epochs
+    base_only, both = Sampler.for_pretraining(task, schedule, ranks), Sampler.for_discovery(task, schedule, ranks)
+    return (
+        Phase("pretraining", Pretraining, base_only, pretrain_epochs, schedule.pretrain_weight_decay, schedule, size),
+        Phase("discovery", Discovery, both, schedule.epochs, schedule.weight_decay, schedule, size),
+    )

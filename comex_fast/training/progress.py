@@ -1,0 +1,77 @@
+"""A phase's progress bar and log lines."""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from comex_fast.errors import TrainingError
+from comex_fast.training.loggers import Logger
+from comex_fast.training.phases import Phase
+
+Batch = TypeVar("Batch")
+
+
+class Progress:
+    def __init__(self, phase: Phase, start: int, loggers: list[Logger], visible: bool) -> None:
+        self.phase, self.loggers = phase, loggers
+        self.last_step, self.last_time, self.waited = start, time.perf_counter(), 0.0
+        self.bar = tqdm(
+            desc=phase.name,
+            initial=start * phase.batch_rows,
+            total=phase.steps * phase.batch_rows,
+            disable=not visible,
+            unit=" images",
+            unit_scale=True,
+            smoothing=0.1,
+            mininterval=0.2 if sys.stderr.isatty() else 15,
+            bar_format="{desc:<11} {percentage:3.0f}%|{bar:20}| {rate_noinv_fmt}, {remaining} left{postfix}",
+        )
+
+    def watch(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Pass the batches on, counting them and the time spent waiting for each."""
+        asked = time.perf_counter()
+        for batch in batches:
+            self.waited += time.perf_counter() - asked
+            yield batch
+            self.bar.update(self.phase.batch_rows)
+            asked = time.perf_counter()
+
+    def report(self, step: int, totals: list[float]) -> None:
+        """Log the epoch's mean losses so far, after `step` steps, and stop the run if they are not finite."""
+        epoch, position = divmod(step - 1, self.phase.sampler.steps_per_epoch)
+        loss, *head_losses = (total / (position + 1) for total in totals)
+        if not math.isfinite(loss):
+            raise diverged(self.phase, epoch, "the loss")
+        now = time.perf_counter()
+        record = {
+            "phase": self.phase.name,
+            "epoch": epoch + 1,
+            "step": step,
+            "learning_rate": self.phase.learning_rate(epoch),
+            "loss": loss,
+            "head_losses": head_losses,
+            "images_per_second": (step - self.last_step) * self.phase.batch_rows / (now - self.last_time),
+            "data_wait_share": self.waited / (now - self.last_time),
+        }
+        for logger in self.loggers:
+            logger.log(record)
+        self.bar.set_postfix_str(
+            f"epoch {epoch + 1}/{self.phase.epochs}, loss {loss:.3f}, data wait {record['data_wait_share']:.0%}", False
+        )
+        self.last_step, self.last_time, self.waited = step, now, 0.0
+
+    def close(self) -> None:
+        self.bar.close()
+        for logger in self.loggers:
+            logger.close()
+
+
+def diverged(phase: Phase, epoch: int, what: str) -> TrainingError:
+    return TrainingError(
+        f"{what} stopped being finite in epoch {epoch + 1} of {phase.name}. The last good checkpoint is intact; "
+        "try a lower --base-lr in a new run, or another --precision"
+    )

@@ -1,0 +1,151 @@
+"""Turns each `auto` in the execution settings into what this machine can do."""
+
+import ctypes
+import logging
+import os
+import platform
+import shutil
+import sys
+from dataclasses import asdict, dataclass
+from importlib import import_module
+from typing import Any, Literal
+
+import torch
+
+from comex_fast.config import Execution
+from comex_fast.errors import InputError, import_extra
+from comex_kernels.backends import HAS_TRITON, why_not_triton
+
+logger = logging.getLogger(__name__)
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str
+    backend: Literal["triton", "torch"]
+    loader: str
+    compile: bool
+    cuda_graph: bool
+    workers: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    def autocast(self) -> torch.autocast:
+        # Autocast's cache of cast weights would outlive a CUDA graph's capture.
+        mixed = self.precision != "fp32"
+        return torch.autocast(self.device.type, self.dtype if mixed else None, mixed, cache_enabled=False)
+
+    def describe(self) -> dict[str, Any]:
+        return asdict(self) | {"device": str(self.device), "hardware": hardware_name(self.device)}
+
+    def __str__(self) -> str:
+        interpreted = " (interpreted)" if self.backend == "triton" and self.device.type == "cpu" else ""
+        step = ("compiled" if self.compile else "not compiled") + ", CUDA graph" * self.cuda_graph
+        return (
+            f"{self.device} ({hardware_name(self.device)}), {self.precision}, "
+            f"{self.backend} backend{interpreted}, {self.loader} loader, {step}"
+        )
+
+
+def resolve(execution: Execution) -> Runtime:
+    device = _device(execution.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    elif device.type == "cpu":
+        keep_freed_memory()
+    alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return Runtime(
+        device,
+        _precision(execution.precision, device),
+        _backend(execution.backend, device),
+        _loader(execution.loader),
+        compile=execution.compile and _can_compile(device),
+        cuda_graph=execution.cuda_graph and device.type == "cuda" and alone,
+        workers=execution.workers or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))),
+    )
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from unmapping each large tensor, which makes every CPU step fault its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(arena_max, 1)  # The other arenas map their large blocks regardless.
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"--device {name} is not a device; use auto, cpu, cuda, cuda:N or mps") from None
+    if device.type == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", "0")) if device.index is None else device.index
+        if index >= torch.cuda.device_count():
+            raise InputError(f"--device cuda:{index} is not there: torch sees {torch.cuda.device_count()} CUDA devices")
+        return torch.device("cuda", index)
+    if device.type != "cpu" and not (device.type == "mps" and torch.backends.mps.is_available()):
+        raise InputError(f"--device {name} is not available on this machine")
+    return torch.device(device.type)
+
+
+def _precision(wanted: str, device: torch.device) -> str:
+    if device.type == "cuda":
+        has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
+        if wanted == "bf16" and not has_bf16:
+            raise InputError(f"{hardware_name(device)} has no bf16; use --precision fp16")
+        best = "bf16" if has_bf16 else "fp16"
+    else:
+        features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+        best = "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+    return best if wanted == "auto" else wanted
+
+
+def _backend(wanted: str, device: torch.device) -> Literal["triton", "torch"]:
+    if wanted == "triton" and (reason := why_not_triton(device)):
+        raise InputError(f"--backend triton cannot run: {reason}")
+    return "triton" if wanted == "triton" or (wanted == "auto" and device.type == "cuda" and HAS_TRITON) else "torch"
+
+
+def _loader(wanted: str) -> str:
+    if wanted == "dali":
+        import_extra("nvidia.dali", "dali")
+    elif wanted == "auto":
+        try:
+            import_module("nvidia.dali")
+        except ImportError:
+            return "torch"
+        return "dali"
+    return wanted
+
+
+def _can_compile(device: torch.device) -> bool:
+    if device.type == "cuda":
+        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        missing = "Triton" if not HAS_TRITON else None if any(map(shutil.which, compilers)) else "a C compiler"
+    else:
+        compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+        missing = None if shutil.which(compiler) else f"a C++ compiler ({compiler})"
+    if missing:
+        logger.warning("Training uncompiled, because torch.compile needs %s and there is none", missing)
+    return missing is None

@@ -1,0 +1,97 @@
+"""Assembles a run from its settings: the data, the model, the feed and each phase's step."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from comex_fast.config import Config
+from comex_fast.data.sources import load_benchmark
+from comex_fast.data.task import Task, Truth
+from comex_fast.errors import InputError, TrainingError
+from comex_fast.hub import build_encoder
+from comex_fast.method.model import Model
+from comex_fast.method.objective import LARGE_VIEWS
+from comex_fast.method.ops import Ops
+from comex_fast.training.feeds import Feed, ImageFeed
+from comex_fast.training.frozen import FrozenFeed
+from comex_fast.training.kernel_check import choose_backends, kernel_faults
+from comex_fast.training.loaders import build_loader
+from comex_fast.training.phases import Phase
+from comex_fast.training.runtime import Runtime, resolve
+from comex_fast.training.step import Step
+from comex_fast.training.world import World, joined
+from comex_kernels import Backend
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Setup:
+    """Everything that training uses. It holds no novel label and no test label."""
+
+    config: Config
+    runtime: Runtime
+    world: World
+    task: Task
+    replaced_kernels: dict[str, Backend] = field(default_factory=dict)
+
+    @cached_property
+    def model(self) -> Model:
+        config = self.config
+        torch.manual_seed(config.schedule.seed)
+        with self.world.first_rank_first():
+            encoder = build_encoder(config.architecture.encoder, config.preprocessing)
+        if config.schedule.sync_batch_norm and self.world.size > 1:
+            if self.runtime.device.type != "cuda":
+                raise InputError("--sync-batch-norm needs CUDA devices")
+            torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
+        encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return Model(encoder, config).to(self.runtime.device)
+
+    @cached_property
+    def feed(self) -> Feed:
+        config, encoder = self.config, self.model.encoder
+        loader = build_loader(self.task.images, encoder.preprocessing, config.execution, self.runtime)
+        images = ImageFeed(loader, encoder, config.augmentation, self.runtime, self.world)
+        return FrozenFeed(images, self.task, config) if config.architecture.frozen_views else images
+
+    def check_kernels(self, phase: Phase) -> None:
+        """Try the kernels at this phase's shapes, and replace or refuse those that fail."""
+        if self.runtime.backend != "triton":
+            return
+        device, experts, rng = self.runtime.device, self.model.experts, torch.Generator().manual_seed(0)
+        shape = LARGE_VIEWS + self.config.augmentation.small_crops, phase.batch_rows, self.model.encoder.dim
+        features = torch.randn(shape, generator=rng).to(device)
+        if not self.config.architecture.frozen_views:
+            features = features.to(self.runtime.dtype)
+        labels = torch.randint(experts.num_base, (phase.sampler.base_rows,), generator=rng).to(device)
+        objective = phase.objective(experts, self.config.objective, Ops.on("torch"))
+        for faults in self.world.gather(kernel_faults(objective, features, labels, self.runtime)):
+            self.replaced_kernels |= choose_backends(faults, self.config.execution.backend)
+
+    def step(self, phase: Phase) -> Step:
+        embedder, ops = self.feed.embedder, Ops.on(self.runtime.backend, **self.replaced_kernels)
+        objective = phase.objective(self.model.experts, self.config.objective, ops)
+        torch.manual_seed(self.config.schedule.seed)  # The same noise whether or not an earlier phase ran just now.
+        return Step(embedder, objective, self.runtime, self.world, phase.schedule.momentum, phase.weight_decay)
+
+
+@contextmanager
+def set_up(config: Config) -> Iterator[tuple[Setup, Truth]]:
+    runtime = resolve(config.execution)
+    with joined(runtime.device) as world:
+        with world.first_rank_first():
+            task, truth = load_benchmark(config.data, Path(config.execution.cache_dir).expanduser())
+        if world.is_first:
+            logger.info("Running on %s%s", runtime, f", {world.size} processes" * (world.size > 1))
+        try:
+            yield Setup(config, runtime, world, task), truth
+        except torch.OutOfMemoryError as error:
+            raise TrainingError(
+                "the device ran out of memory; lower --cache-gb, --batch-size or --image-size"
+            ) from error

@@ -1,0 +1,107 @@
+"""One optimisation step: static shapes, one compiled graph, and no waiting for the device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from comex_fast.method.objective import Discovery, Pretraining
+from comex_fast.training.cuda_graph import Graphed
+from comex_fast.training.runtime import Runtime
+from comex_fast.training.world import World
+
+
+class Learner(nn.Module):
+    """A batch -> the loss and each head's loss."""
+
+    def __init__(self, embedder: nn.Module, objective: Pretraining | Discovery, world: World) -> None:
+        super().__init__()
+        self.embedder, self.objective, self.world = embedder, objective, world
+
+    def forward(self, labels: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        outcome = self.objective(self.world.gather_rows(self.embedder(*inputs)), labels)
+        return outcome.loss, outcome.head_losses
+
+
+class Step:
+    """Calling it with a batch updates the weights and adds the losses to `totals`."""
+
+    def __init__(
+        self,
+        embedder: nn.Module,
+        objective: Pretraining | Discovery,
+        runtime: Runtime,
+        world: World,
+        momentum: float,
+        weight_decay: float,
+    ) -> None:
+        device = runtime.device
+        self.runtime, self.experts = runtime, objective.experts
+        self.learner = Learner(embedder, objective, world).to(device).train()
+        self.experts.requires_grad_(False)
+        for parameter in objective.trained_parameters():
+            parameter.requires_grad_()
+        trained = [parameter for parameter in self.learner.parameters() if parameter.requires_grad]
+
+        # A tensor, so that a CUDA graph sees the rate change.
+        self.learning_rate = torch.zeros((), device=device)
+        self.optimiser = torch.optim.SGD(trained, self.learning_rate, momentum, weight_decay=weight_decay, fused=True)
+        # Fused SGD would create these uninitialised, and leave them so if the scaler skips the first step.
+        self.momenta = [torch.zeros_like(parameter) for parameter in trained if momentum]
+        for parameter, buffer in zip(trained, self.momenta, strict=False):
+            self.optimiser.state[parameter]["momentum_buffer"] = buffer
+        self.scaler = torch.amp.GradScaler(device.type, enabled=runtime.precision == "fp16")
+        self.totals = torch.zeros(1 + self.experts.num_heads, device=device)
+        """The summed loss, then each head's."""
+
+        self.forward = _accelerate(self.learner, runtime, world)
+        self.run = Graphed(self._update, device) if runtime.cuda_graph else self._update
+
+    def __call__(self, batch: Sequence[Tensor]) -> None:
+        self.run(batch)
+
+    def _update(self, batch: Sequence[Tensor]) -> None:
+        self.experts.normalise_prototypes()
+        with self.runtime.autocast():
+            loss, head_losses = self.forward(*batch)
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+        self.totals += torch.cat([loss.detach()[None], head_losses])
+
+    def state_dict(self) -> dict[str, Any]:
+        device = self.runtime.device
+        return {
+            "learner": self.learner.state_dict(),
+            "momenta": self.momenta,
+            "scaler": self.scaler.state_dict(),
+            "totals": self.totals,
+            "cpu_random_state": torch.get_rng_state(),
+            "cuda_random_state": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state["learner"])
+        for buffer, stored in zip([self.totals, *self.momenta], [state["totals"], *state["momenta"]], strict=True):
+            buffer.copy_(stored)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        torch.set_rng_state(state["cpu_random_state"])
+        if state["cuda_random_state"] is not None and self.runtime.device.type == "cuda":
+            torch.cuda.set_rng_state(state["cuda_random_state"], self.runtime.device)
+
+
+def _accelerate(learner: Learner, runtime: Runtime, world: World) -> Callable[..., tuple[Tensor, Tensor]]:
+    if runtime.compile:
+        torch.compiler.reset()  # Each phase and image size is a new graph, and Dynamo allows a function only a few.
+    if world.size == 1:
+        return torch.compile(learner, fullgraph=True, dynamic=False) if runtime.compile else learner
+    if runtime.compile:
+        # The ranks exchange features between these two graphs, and statistics at each synchronised batch norm.
+        torch._dynamo.config.optimize_ddp = False
+        learner.embedder.compile(dynamic=False)
+        learner.objective.compile(fullgraph=True, dynamic=False)
+    return DistributedDataParallel(learner, broadcast_buffers=False)
