@@ -2,16 +2,17 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tyro
 from tyro.conf import Positional
 
-from comex_fast import api
-from comex_fast.config import Config
+from comex_fast import api, official_cli
+from comex_fast.config import Config, flag
 from comex_fast.errors import InputError, Stopped, TrainingError
 from comex_fast.presets import PRESETS, preset
 from comex_fast.results.table import results_table
@@ -61,6 +62,63 @@ def evaluate(arguments: list[str]) -> None:
     _parse(run, "evaluate", arguments)
 
 
+def sweep(arguments: list[str]) -> None:
+    """Train several seeds, the paper's ablation or a grid, and summarise them."""
+
+    def run(
+        config: Config = _defaults(arguments),  # noqa: B008
+        seeds: tuple[int, ...] = (0, 1, 2),
+        ablation: bool = False,
+        grid: tuple[str, ...] = (),
+        pretrain_each_seed: bool = False,
+    ) -> None:
+        """Train many runs under --out, and write summary.md, summary.csv and summary.png there.
+
+        Args:
+            ablation: Run the paper's nine combinations of experts, regulariser and queue.
+            grid: Try every combination of these values, as in: queue-size=100,500 queue-alpha=0.3,0.5
+            pretrain_each_seed: Give each seed its own pretraining, instead of sharing the first one's.
+        """
+        api.prepare_process(config)
+        values = dict(_grid_axis(axis, config) for axis in grid)
+        from comex_fast.jobs.sweep import sweep, variants
+
+        print(sweep(config, seeds, variants(config, ablation, values), pretrain_each_seed))
+
+    _parse(run, "sweep", arguments)
+
+
+def export(arguments: list[str]) -> None:
+    """Write a run's weights as an official .cp file."""
+
+    def run(run: Positional[Path], format: Literal["official"], out: Path) -> None:
+        """Write a run's weights as a state dict with the official ComEx names."""
+        from comex_fast.jobs.export import export_official
+
+        export_official(run, out)
+
+    _parse(run, "export", arguments)
+
+
+def pretrain(arguments: list[str]) -> None:
+    """Pretraining, with the flags of the official main_pretrain.py."""
+    config, checkpoint = official_cli.parse("pretrain", arguments)
+    api.prepare_process(config)
+    from comex_fast.jobs.export import export_official
+    from comex_fast.jobs.training import train
+
+    train(config, only_pretrain=True)
+    if os.environ.get("RANK", "0") == "0":
+        export_official(config.run_folder, checkpoint)
+
+
+def discover(arguments: list[str]) -> None:
+    """Discovery, with the flags of the official main_discover.py."""
+    config, _ = official_cli.parse("discover", arguments)
+    if metrics := api.train(config):
+        print(results_table(metrics))
+
+
 def prepare(arguments: list[str]) -> None:
     """Write a downsized copy of a data set."""
 
@@ -98,7 +156,9 @@ def doctor(arguments: list[str]) -> None:
     _parse(run, "doctor", arguments)
 
 
-COMMANDS = {command.__name__: command for command in (train, evaluate, prepare, doctor)}
+COMMANDS = {
+    command.__name__: command for command in (train, evaluate, sweep, export, prepare, doctor, pretrain, discover)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -129,9 +189,30 @@ def _defaults(arguments: list[str]) -> Config:
     """The preset that the other flags change."""
     parser = argparse.ArgumentParser(f"{PROGRAM} train", add_help=False, allow_abbrev=False)
     parser.add_argument("--preset")
+    parser.add_argument("--recipe")
+    parser.add_argument("--method", default="comex")
     parser.add_argument("--data-dir", "--data_dir")
     chosen, _ = parser.parse_known_args(arguments)
-    return preset(chosen.preset or ("small" if chosen.data_dir else "digits"))
+    return preset(
+        chosen.preset or ("small" if chosen.data_dir else "digits"), recipe=chosen.recipe, method=chosen.method
+    )
+
+
+def _grid_axis(axis: str, config: Config) -> tuple[str, list[Any]]:
+    """`queue-size=100,500` as a setting and its values, each parsed as its flag would be."""
+    name, _, values = axis.partition("=")
+    name = name.replace("-", "_")
+    settings = {name: value for group in config.groups().values() for name, value in vars(group).items()}
+    if not values or name not in settings or name in ("seed", "out"):
+        raise InputError(f"--grid {axis} is not SETTING=VALUE,VALUE for a setting other than seed and out")
+
+    def parsed(value: str) -> Any:
+        words = [flag(name), *value.split()]
+        if isinstance(settings[name], bool) and value.lower() in ("true", "false"):
+            words = [flag(name if value.lower() == "true" else f"no_{name}")]
+        return tyro.cli(Config, default=config, args=words, config=(tyro.conf.OmitArgPrefixes,)).settings()[name]
+
+    return name, list(dict.fromkeys(map(parsed, values.split(","))))
 
 
 def _parse(run: Callable[..., None], command: str, arguments: list[str]) -> None:

@@ -1,9 +1,12 @@
 """Every setting, in groups. Names are unique across the groups, so flags and overrides need no prefix."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
 from comex_fast.errors import InputError
+
+# These record where a configuration's defaults came from. `presets.preset` applies them.
+_NAMES = ("preset", "recipe", "method")
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Architecture:
     """The encoder and the experts."""
 
     encoder: str = "resnet18"
-    """resnet18, resnet10 or convnet from scratch; or pretrained, by a torchvision/, timm/ or Hugging Face name."""
+    """resnet18, smallnet or convnet from scratch; or pretrained, by a torchvision/, timm/ or Hugging Face name."""
     frozen_views: int = 0
     """If not 0, freeze the encoder and train on this many cached views of each image."""
     pretrained: str | None = None
@@ -103,6 +106,12 @@ class Objective:
     sharp: float = 0.5
     """Mixed targets are raised to 1 / sharp."""
     reg_weight: float = 1.0
+    inter_class_weight: float = 0.0
+    """IIC's term that pushes base and novel rows apart. Its paper has 0.05, and 0.02 for cifar100-20."""
+    intra_class_weight: float = 0.0
+    """IIC's term that pulls a row's views together. Its paper has 0.01."""
+    class_prior: bool = False
+    """Estimate the novel classes' sizes as BYOP does, instead of taking them to be equal."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +187,10 @@ class Config:
 
     preset: str = "cifar10"
     """Where the other defaults come from. `comex-fast train --preset NAME --help` shows them."""
+    recipe: str = "paper"
+    """A set of changes to the preset: paper, best, uno-v2, or fast for ImageNet."""
+    method: Literal["comex", "uno"] = "comex"
+    """uno turns the batch experts and the queue off."""
     data: Data = Data()
     preprocessing: Preprocessing = Preprocessing()
     augmentation: Augmentation = Augmentation()
@@ -190,20 +203,22 @@ class Config:
     def settings(self) -> dict[str, Any]:
         """Every setting by its name."""
         groups = asdict(self)
-        return {"preset": groups.pop("preset")} | {
-            name: value for group in groups.values() for name, value in group.items()
-        }
+        names = {name: groups.pop(name) for name in _NAMES}
+        return names | {name: value for group in groups.values() for name, value in group.items()}
+
+    def groups(self) -> dict[str, Any]:
+        return {name: group for name, group in vars(self).items() if name not in _NAMES}
 
     def with_settings(self, **settings: Any) -> Self:
         """A copy with these settings changed. Lists become tuples, so values read from JSON work."""
         if unknown := settings.keys() - self.settings().keys():
             raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")
         values = {name: _plain(value) for name, value in settings.items()}
-        groups: dict[str, Any] = {"preset": values.get("preset", self.preset)}
-        for field in fields(self)[1:]:
-            group = getattr(self, field.name)
-            groups[field.name] = replace(group, **{name: values[name] for name in values.keys() & vars(group).keys()})
-        return replace(self, **groups)
+        groups = {
+            title: replace(group, **{name: values[name] for name in values.keys() & vars(group).keys()})
+            for title, group in self.groups().items()
+        }
+        return replace(self, **groups, **{name: values[name] for name in values.keys() & _NAMES})
 
     @property
     def run_folder(self) -> str:

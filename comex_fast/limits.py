@@ -19,7 +19,8 @@ _RANGES: dict[tuple[float, float], str] = {
     "queue_alpha momentum hw_decoder_load",
     (_TINY, 1): "centre_crop min_area small_area base_share",
     (0, math.inf): "pad rotate jitter noise small_crops frozen_views reg_weight batch_expert_weight pretrain_epochs "
-    "epochs warmup_epochs min_lr pretrain_weight_decay weight_decay cache_gb checkpoint_minutes",
+    "epochs warmup_epochs min_lr pretrain_weight_decay weight_decay cache_gb checkpoint_minutes "
+    "inter_class_weight intra_class_weight",
     (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr",
     (1, math.inf): "train_per_class test_per_class hidden_dim proj_dim num_heads overcluster_factor sinkhorn_iters "
     "workers prefetch log_every",
@@ -41,8 +42,8 @@ def check(config: Config) -> None:
                 floor = "above 0" if low == _TINY else f"at least {low}"
                 ceiling = "" if high == math.inf else f" and at most {high:,}"
                 raise InputError(f"{flag(name)} must be {floor}{ceiling}, not {settings[name]}")
-    for group in fields(config)[1:]:
-        for field in fields(getattr(config, group.name)):
+    for group in config.groups().values():
+        for field in fields(group):
             if get_origin(field.type) is Literal and settings[field.name] not in get_args(field.type):
                 choices = ", ".join(get_args(field.type))
                 raise InputError(f"{flag(field.name)} must be one of {choices}, not {settings[field.name]!r}")
@@ -55,6 +56,8 @@ def check(config: Config) -> None:
         f"--pad-prob and --rotate need --image-size {RESIDENT_SIZE} or less; set them to 0": (
             size > RESIDENT_SIZE and (augmentation.pad_prob or augmentation.rotate)
         ),
+        "--inter-class-weight and --intra-class-weight need the class experts": not architecture.class_experts
+        and (config.objective.inter_class_weight or config.objective.intra_class_weight),
         "the hue of --jitter must be at most 0.5": augmentation.jitter[3] > 0.5,
         "--small-area must give the smaller area first": augmentation.small_area[0] > augmentation.small_area[1],
         "--start-size must not exceed --image-size": (config.schedule.start_size or 0) > size,

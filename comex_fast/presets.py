@@ -34,22 +34,38 @@ PRESETS: dict[str, Settings] = {
         "std": (0.38, 0.38, 0.38),
         "min_area": 0.8,
         "pad_prob": 0.0,
-        "rotate": 10.0,
+        "rotate": 15.0,
         "flip_prob": 0.0,
         "jitter_prob": 0.0,
         "grey_prob": 0.0,
-        "noise": 0.1,
+        "noise": 0.15,
         "hidden_dim": 256,
         "proj_dim": 64,
+        "queue_size": 250,
+        "reg_weight": 0.1,
         "pretrain_epochs": 10,
         "epochs": 60,
         "warmup_epochs": 3,
-        "base_lr": 0.1,
+        "batch_size": 128,
+        "base_lr": 0.05,
         "compile": False,
     },
-    "small": _CIFAR10
-    | {"dataset": "folders", "encoder": "resnet10", "pretrain_epochs": 10, "epochs": 15, "warmup_epochs": 2},
+    "small": {
+        "recipe": "best",
+        "encoder": "smallnet",
+        "min_area": 0.5,
+        "hidden_dim": 512,
+        "proj_dim": 128,
+        "pretrain_epochs": 6,
+        "epochs": 25,
+        "warmup_epochs": 2,
+        "batch_size": 128,
+        "base_lr": 0.05,
+        "min_lr": 0.003,
+        "weight_decay": 5e-4,
+    },
     "frozen": {
+        "recipe": "best",
         "encoder": "facebook/dinov2-small",
         "frozen_views": 3,
         "image_size": 112,
@@ -70,8 +86,44 @@ PRESETS: dict[str, Settings] = {
 }
 
 
-def preset(name: str = "digits", **settings: Any) -> Config:
+_UNO_V2: Settings = {"min_area": 0.5, "jitter": (0.4, 0.4, 0.2, 0.1), "small_crops": 2}
+_UNO_V2_SMALL_IMAGES = _UNO_V2 | {"jitter_prob": 0.6, "grey_prob": 0.0, "solarise_prob": 0.1, "equalise_prob": 0.1}
+_UNO_V2_CIFAR = _UNO_V2_SMALL_IMAGES | {"epochs": 500, "batch_size": 512, "base_lr": 0.4}
+_UNO_V2_IMAGENET = _UNO_V2 | {
+    "grey_prob": 0.2,
+    "small_size": 96,
+    "small_area": (0.08, 0.5),
+    "small_probs": (0.8, 0.2, 0.5, 0.0, 0.0),
+}
+_BEST: Settings = {"reg_weight": 0.1}
+_IMAGENETS = [name for name in PRESETS if name.startswith("imagenet")]
+
+# What each recipe changes, for the presets that have it.
+RECIPES: dict[str, dict[str, Settings]] = {
+    "paper": {name: {} for name in PRESETS},
+    "best": dict.fromkeys(PRESETS, _BEST),
+    "uno-v2": {
+        "small": _UNO_V2_SMALL_IMAGES,
+        "cifar10": _UNO_V2_CIFAR | {"overcluster_factor": 10},
+        "cifar100-20": _UNO_V2_CIFAR | {"overcluster_factor": 5},
+        "cifar100-50": _UNO_V2_CIFAR,
+        "cifar100-70": _UNO_V2_CIFAR,
+    }
+    | dict.fromkeys(_IMAGENETS, _UNO_V2_IMAGENET),
+    "fast": {name: {"start_size": 128, "pretrain_epochs": 30, "epochs": 20, "warmup_epochs": 3} for name in _IMAGENETS},
+}
+METHODS: dict[str, Settings] = {"comex": {}, "uno": {"batch_experts": False, "queue_size": 0}}
+
+
+def preset(name: str = "digits", *, recipe: str | None = None, method: str = "comex", **settings: Any) -> Config:
     """A preset's configuration, with any settings changed: `preset("cifar10", data_dir="data", epochs=20)`."""
     if name not in PRESETS:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
-    return Config(name).with_settings(**PRESETS[name] | settings)
+    recipe = recipe or PRESETS[name].get("recipe", "paper")
+    recipes = [title for title, presets in RECIPES.items() if name in presets]
+    if recipe not in recipes:
+        raise InputError(f"preset {name} has no --recipe {recipe}; choose from {', '.join(recipes)}")
+    if method not in METHODS:
+        raise InputError(f"there is no --method {method}; choose from {', '.join(METHODS)}")
+    names = {"preset": name, "recipe": recipe, "method": method}
+    return Config().with_settings(**PRESETS[name] | RECIPES[recipe][name] | METHODS[method] | names | settings)

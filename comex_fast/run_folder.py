@@ -69,9 +69,9 @@ class RunFolder:
 
     def describe(self, config: Config, **facts: Any) -> None:
         """Write config.json: the settings, then `facts`, which hold what each `auto` turned out to mean."""
-        installed = {package.name.lower().replace("_", "-"): package.version for package in distributions()}
-        versions = {name: installed[name] for name in sorted(installed) if name in _PACKAGES or "nvidia-dali" in name}
-        write_json(self.config, {"format": FORMAT, "settings": config.settings(), **facts, "versions": versions})
+        write_json(
+            self.config, {"format": FORMAT, "settings": config.settings(), **facts, "versions": package_versions()}
+        )
 
     def read_description(self) -> dict[str, Any]:
         if not self.config.is_file():
@@ -98,6 +98,11 @@ class RunFolder:
         if not self.checkpoint.exists():
             return None
         return _check_format(read_torch_file(self.checkpoint), self.checkpoint, "phase")
+
+
+def package_versions() -> dict[str, str]:
+    installed = {package.name.lower().replace("_", "-"): package.version for package in distributions()}
+    return {name: installed[name] for name in sorted(installed) if name in _PACKAGES or "nvidia-dali" in name}
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:

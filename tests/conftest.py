@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -20,6 +21,13 @@ def private_home(tmp_path_factory):
         patch.setenv("HOME", home)
         patch.setenv("USERPROFILE", home)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_stale_log_handler():
+    """The command line's handler writes to a stream that pytest closes after each test."""
+    yield
+    logging.getLogger("comex_fast").handlers.clear()
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def _check_bounds(monkeypatch):
         launch.launch(kernel, programs, *args, **options)
 
     def check(pointers, mask):
-        active = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        active = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
         inside = np.zeros(active.shape, bool)
         for first, last in extents:
             inside |= (active >= first) & (active <= last)

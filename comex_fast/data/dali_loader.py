@@ -41,7 +41,7 @@ def define_graph(
             pictures = fn.decoders.image(encoded, output_type=types.RGB, **(mixed if on_gpu else {"device": "cpu"}))
         else:
             pictures = fn.external_source(
-                name="source", device="gpu" if on_gpu else "cpu", dtype=types.UINT8, layout="HWC", no_copy=True
+                name="source", device="gpu" if on_gpu else "cpu", dtype=types.UINT8, layout="HWC", no_copy=not on_gpu
             )
         views = [
             fn.resize(
@@ -59,19 +59,21 @@ def define_graph(
     return pipeline
 
 
-class DaliLoader(DecodingLoader[Tensor]):
+class DaliLoader(DecodingLoader[Tensor | np.ndarray]):
     bytes_per_pixel = 3
 
     def __init__(self, *args: Any, hw_decoder_load: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.hw_decoder_load = hw_decoder_load
+        self.hw_decoder_load, self.failed_batches = hw_decoder_load, 0
         self.on_gpu = self.device.type == "cuda"
         self.dali_device = self.device if self.on_gpu else torch.device("cpu")
         # Each prefetching thread drives its own pipelines, so a failure belongs to one known batch.
         self.local = threading.local()
 
-    def convert(self, picture: Image.Image) -> Tensor:
-        return torch.from_numpy(np.array(picture)).to(self.dali_device)
+    def convert(self, picture: Image.Image) -> Tensor | np.ndarray:
+        # Given a torch tensor, even one on the CPU, DALI asks torch for a CUDA stream.
+        pixels = np.array(picture)
+        return torch.from_numpy(pixels).to(self.device) if self.on_gpu else pixels
 
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
         shapes = [(len(crops.boxes), len(rows), 3, crops.size, crops.size) for crops in groups]
@@ -86,7 +88,8 @@ class DaliLoader(DecodingLoader[Tensor]):
             except (RuntimeError, ValueError) as error:
                 # One bad file ends a pipeline, and the error may not name it. Pillow will.
                 logger.warning("DALI could not decode a batch, so Pillow does: %s", str(error).strip().splitlines()[-1])
-                del self.local.from_files
+                self.local.from_files = None, None
+                self.failed_batches += 1
                 from_file[:] = False
         if not from_file.all():
             pictures = [self.kept.get(row) for row in rows[~from_file].tolist()]

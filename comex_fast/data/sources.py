@@ -94,8 +94,9 @@ def _folders(root: Path, data: Data, cache_dir: Path) -> Source:
         present = set(_class_folders(folder))
         used = classes[: data.num_base_classes + data.num_novel_classes]
         if missing := [name for name in used if name not in present]:
+            some = ", ".join(missing[:5]) + ", ..." * (len(missing) > 5)
             raise InputError(
-                f"{folder} lacks {len(missing)} of the classes: {', '.join(missing[:5])}{', ...' * (len(missing) > 5)}. "
+                f"{folder} lacks {len(missing)} of the classes: {some}. "
                 f"Put each one's images in {folder}/<class>/, unpacking any archives"
             )
     return Source(

@@ -1,7 +1,11 @@
 """The encoders that train from scratch."""
 
+from itertools import pairwise
+from typing import Self
+
+import torch
+import torchvision
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock, ResNet
 
 from comex_fast.config import Preprocessing
 from comex_fast.limits import RESIDENT_SIZE
@@ -17,40 +21,38 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
 
+    def channels_last(self) -> Self:
+        return self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
 
 def resnet18(preprocessing: Preprocessing) -> Encoder:
     """The paper's encoder. For small images its stem neither strides nor pools."""
-    network = _resnet(2, preprocessing.image_size)
+    network = torchvision.models.resnet18()
+    network.fc = nn.Identity()
     if preprocessing.image_size <= RESIDENT_SIZE:
-        network.maxpool = nn.Identity()
+        network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
     return Encoder(network, 512, preprocessing)
 
 
-def resnet10(preprocessing: Preprocessing) -> Encoder:
-    """One block a stage, and it always pools: about a ninth of ResNet-18's work at 32 px."""
-    return Encoder(_resnet(1, preprocessing.image_size), 512, preprocessing)
+def smallnet(preprocessing: Preprocessing) -> Encoder:
+    """Six convolutions for a CPU. It strides at once and never max-pools, as both cost a CPU more than they give."""
+    widths = 3, 64, 64, 128, 128, 256, 256
+    layers = [_convolution(*pair, stride=2 - index % 2) for index, pair in enumerate(pairwise(widths))]
+    # Pooled ReLUs all point one way. Uncentred, their cosines take a short run many epochs to pull apart.
+    pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(widths[-1], affine=False)
+    return Encoder(nn.Sequential(*layers, *pooling), widths[-1], preprocessing)
 
 
 def convnet(preprocessing: Preprocessing) -> Encoder:
     """Two convolutions, flattened: for tiny centred images, where a stroke's position tells the classes apart."""
-    network = nn.Sequential(
-        nn.Conv2d(3, 32, 3, padding=1, bias=False),
-        nn.BatchNorm2d(32),
-        nn.ReLU(),
-        nn.Conv2d(32, 32, 3, stride=2, padding=1, bias=False),
-        nn.BatchNorm2d(32),
-        nn.ReLU(),
-        nn.Flatten(),
-    )
+    network = nn.Sequential(_convolution(3, 32, stride=1), _convolution(32, 32, stride=2), nn.Flatten())
     return Encoder(network, 32 * ((preprocessing.image_size + 1) // 2) ** 2, preprocessing)
 
 
-def _resnet(blocks: int, image_size: int) -> ResNet:
-    network = ResNet(BasicBlock, [blocks] * 4)
-    network.fc = nn.Identity()
-    if image_size <= RESIDENT_SIZE:
-        network.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-    return network
+def _convolution(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
+    )
 
 
-FROM_SCRATCH = {"resnet18": resnet18, "resnet10": resnet10, "convnet": convnet}
+FROM_SCRATCH = {"resnet18": resnet18, "smallnet": smallnet, "convnet": convnet}

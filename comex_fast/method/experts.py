@@ -65,7 +65,7 @@ class Experts(nn.Module):
         """Scale the prototypes in training to unit length, so that the next step's logits are cosines."""
         for prototypes in (self.base_class, self.base_batch, *self.novel):
             if prototypes is not None and prototypes.requires_grad:
-                normalize(prototypes, dim=-1, out=prototypes)
+                prototypes /= torch.linalg.vector_norm(prototypes, dim=-1, keepdim=True)
 
 
 def _prototypes(*shape: int) -> nn.Parameter:

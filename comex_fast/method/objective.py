@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.linalg import vector_norm
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import cross_entropy
 
 from comex_fast.config import Objective
+from comex_fast.method.divergences import between_sets, between_views
 from comex_fast.method.experts import Experts, Logits, Pair
+from comex_fast.method.norms import SummedNorms, Unit
 from comex_fast.method.ops import Ops
+from comex_fast.method.prior import EVEN_EPOCHS, ClassPrior
 from comex_fast.method.queue import Queue
 
 LARGE_VIEWS = 2
@@ -30,7 +32,7 @@ class Outcome(NamedTuple):
 class Pretraining(nn.Module):
     """Cross-entropy of the base-class expert, on base rows alone."""
 
-    def __init__(self, experts: Experts, settings: Objective, ops: Ops) -> None:
+    def __init__(self, experts: Experts, settings: Objective, ops: Ops, steps_per_epoch: int = 1) -> None:
         super().__init__()
         self.experts, self.settings, self.ops = experts, settings, ops
 
@@ -47,11 +49,19 @@ class Pretraining(nn.Module):
 class Discovery(nn.Module):
     """Swapped prediction of pseudo-labels by all experts, and the regulariser."""
 
-    def __init__(self, experts: Experts, settings: Objective, ops: Ops) -> None:
+    norm_weights: Tensor
+
+    def __init__(self, experts: Experts, settings: Objective, ops: Ops, steps_per_epoch: int = 1) -> None:
         super().__init__()
         self.experts, self.settings, self.ops = experts, settings, ops
         sizes = experts.num_heads, LARGE_VIEWS, settings.queue_size, experts.novel[0].shape[-1]
-        self.queues = nn.ModuleList(Queue(*sizes, k) for k in experts.clusters if settings.queue_size)
+        self.queue = Queue(*sizes, experts.clusters) if settings.queue_size else None
+        # The one base-batch expert counts once for each head, under the root.
+        norm_weights = torch.tensor([experts.num_heads**0.5, 1, 1]) * settings.reg_weight / 3
+        self.register_buffer("norm_weights", norm_weights, persistent=False)
+        # Over-clustering stays even: with many clusters, a large class can take several.
+        even_steps = EVEN_EPOCHS * steps_per_epoch
+        self.prior = ClassPrior(experts.num_heads, experts.num_novel, even_steps) if settings.class_prior else None
 
     def trained_parameters(self) -> list[nn.Parameter]:
         unused = None if "class" in self.experts.kinds else self.experts.base_class
@@ -63,11 +73,13 @@ class Discovery(nn.Module):
         granularities, projections = self.experts(features, self.ops)
         granularities = [_own_rows(logits, base_rows) for logits in granularities]
 
-        targets = [self._pseudo_labels(logits, base_rows) for logits in granularities]
-        if settings.queue_size:
+        targets = [
+            self._pseudo_labels(logits, base_rows, prior)
+            for logits, prior in zip(granularities, (self.prior, None), strict=True)
+        ]
+        if self.queue is not None:
             novel_projections = projections[:, :, :, :LARGE_VIEWS, base_rows:].to(targets[0].dtype)
-            queries = normalize(normalize(novel_projections, dim=-1).sum(1), dim=-1)
-            targets = [self._aggregate(*arguments) for arguments in zip(self.queues, queries, targets, strict=True)]
+            targets = self._aggregate(self.queue, Unit.apply(Unit.apply(novel_projections).sum(1)), targets)
 
         row_losses = [
             self.ops.swapped_cross_entropy(pair.base, pair.novel, labels, target, num_base, settings.temperature)
@@ -80,33 +92,47 @@ class Discovery(nn.Module):
 
         batch_pairs = [logits.batch_experts for logits in granularities if logits.batch_experts is not None]
         if batch_pairs and settings.reg_weight:
-            loss = loss.add(self._stray_logits(batch_pairs), alpha=settings.reg_weight / 3)
+            loss = loss + self._regulariser(batch_pairs)
+        if settings.inter_class_weight or settings.intra_class_weight:
+            loss = loss + self._iic(granularities[0], base_rows)
         return Outcome(loss, losses.detach()[: len(self.experts.kinds)].sum(0), tuple(targets))
 
     @torch.no_grad()
-    def _pseudo_labels(self, logits: Logits, base_rows: int) -> Tensor:
+    def _pseudo_labels(self, logits: Logits, base_rows: int, prior: ClassPrior | None) -> Tensor:
         """The novel experts' mean Sinkhorn assignment, [H, 2, Nn, K]."""
         scores = []
         if logits.class_experts is not None:
             scores.append(logits.class_experts.novel[:, :LARGE_VIEWS, base_rows:])
         if logits.batch_experts is not None:
             scores.append(logits.batch_experts.novel[:, :LARGE_VIEWS, :, self.experts.num_base :])
-        settings = self.settings
-        return self.ops.sinkhorn(torch.stack(scores), settings.sinkhorn_epsilon, settings.sinkhorn_iters).mean(0)
+        stacked, settings = torch.stack(scores), self.settings
+        shares = None if prior is None else prior(stacked.sum(0))
+        return self.ops.sinkhorn(stacked, settings.sinkhorn_epsilon, settings.sinkhorn_iters, prior=shares).mean(0)
 
-    def _aggregate(self, queue: Queue, queries: Tensor, targets: Tensor) -> Tensor:
+    def _aggregate(self, queue: Queue, queries: Tensor, targets: list[Tensor]) -> list[Tensor]:
         """Enqueue the rows, then mix in their neighbours' targets. Gradient flows through these into `queries`."""
-        full, settings = queue.push(queries, targets), self.settings
-        mixing = {"targets": targets, "alpha": settings.queue_alpha, "sharp": settings.sharp, "ready": full}
-        return self.ops.queue_aggregate(queries, queue.feats, queue.targets, settings.temperature, **mixing)
+        settings = self.settings
+        mixing = {"alpha": settings.queue_alpha, "sharp": settings.sharp, "ready": queue.push(queries, targets)}
+        return [
+            self.ops.queue_aggregate(query, feats, stored, settings.temperature, targets=own, **mixing)
+            for query, feats, stored, own in zip(queries.unbind(), queue.feats, queue.targets, targets, strict=True)
+        ]
 
-    def _stray_logits(self, pairs: list[Pair]) -> Tensor:
-        """The summed norms of what each batch expert says about the other set's classes."""
+    def _regulariser(self, pairs: list[Pair]) -> Tensor:
+        """The norms of what each batch expert says about the other set's classes."""
         num_base = self.experts.num_base
-        novel_norms = [vector_norm(pair.novel[..., :num_base]) for pair in pairs]
-        # The one base-batch expert counts once for each head.
-        base_norm = vector_norm(pairs[0].base[..., num_base:])
-        return torch.add(novel_norms[0] + novel_norms[1], base_norm, alpha=self.experts.num_heads**0.5)
+        strays = pairs[0].base[..., num_base:], *(pair.novel[..., :num_base] for pair in pairs)
+        return SummedNorms.apply(self.norm_weights, *strays)
+
+    def _iic(self, logits: Logits, base_rows: int) -> Tensor:
+        """IIC's terms on the class experts: push base rows from novel ones, and pull a row's views together."""
+        assert logits.class_experts is not None
+        settings = self.settings
+        base, novel = (expert[..., :LARGE_VIEWS, :, :] / settings.temperature for expert in logits.class_experts)
+        joint = torch.cat([base.expand(len(novel), -1, -1, -1), novel], -1)
+        apart = between_sets(joint[:, :, :base_rows], joint[:, :, base_rows:])
+        together = between_views(base[:, :base_rows]) + between_views(novel[:, :, base_rows:])
+        return settings.intra_class_weight * together - settings.inter_class_weight * apart
 
 
 def _own_rows(logits: Logits, base_rows: int) -> Logits:

@@ -22,35 +22,32 @@ class Projectors(nn.Module):
         self.count = count
         units = count * hidden_dim
         self.hidden_weight = _uniform(units, feature_dim, fan_in=feature_dim)
-        self.hidden_bias = _uniform(units, 1, fan_in=feature_dim)
+        self.hidden_bias = _uniform(units, 1, 1, fan_in=feature_dim)
         self.norm_weight = nn.Parameter(torch.ones(units, 1, 1))
         self.norm_bias = nn.Parameter(torch.zeros(units, 1, 1))
         self.out_weight = _uniform(count, proj_dim, hidden_dim, fan_in=hidden_dim)
         self.out_bias = _uniform(count, proj_dim, 1, fan_in=hidden_dim)
-        self.register_buffer("running_mean", torch.zeros(units, 1, 1))
-        self.register_buffer("running_var", torch.ones(units, 1, 1))
+        self.register_buffer("running_mean", torch.zeros(units))
+        self.register_buffer("running_var", torch.ones(units))
 
     def forward(self, rows: Tensor, views: int) -> Tensor:
         """rows [V * N, D], one view after another -> [count, V * N, P]"""
-        hidden = torch.addmm(self.hidden_bias, self.hidden_weight, rows.T).unflatten(1, (views, -1))
+        # Added apart, the bias joins the fused normalisation and makes it float32 under autocast.
+        hidden = (self.hidden_weight @ rows.T).unflatten(1, (views, -1)) + self.hidden_bias
         hidden = torch.addcmul(self.norm_bias, self._standardise(hidden), self.norm_weight).relu()
         return torch.baddbmm(self.out_bias, self.out_weight, hidden.view(self.count, -1, len(rows))).mT.contiguous()
 
     def _standardise(self, hidden: Tensor) -> Tensor:
-        hidden = hidden.to(self.running_mean.dtype)
         if not self.training:
-            return (hidden - self.running_mean) * (self.running_var + EPSILON).rsqrt()
-        _, views, rows = hidden.shape
+            return (hidden - self.running_mean[:, None, None]) * (self.running_var[:, None, None] + EPSILON).rsqrt()
+        units, views, rows = hidden.shape
         standardised, mean, inverse_std = torch.native_layer_norm(hidden, [rows], None, None, EPSILON)
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             # The same as one update for each view, view 0 first.
-            kept = (1 - MOMENTUM) ** views
-            shares = (1 - MOMENTUM) ** torch.arange(views - 1, -1, -1, device=mean.device, dtype=mean.dtype)[:, None]
-            variance = inverse_std**-2 - EPSILON
-            self.running_mean.mul_(kept).add_((mean * shares).sum(1, keepdim=True), alpha=MOMENTUM)
-            self.running_var.mul_(kept).add_(
-                (variance * shares).sum(1, keepdim=True), alpha=MOMENTUM * rows / (rows - 1)
-            )
+            shares = torch.logspace(views - 1, 0, views, 1 - MOMENTUM, device=mean.device, dtype=mean.dtype)
+            kept, variance = (1 - MOMENTUM) ** views, inverse_std**-2 - EPSILON
+            self.running_mean.addmv_(mean.view(units, views), shares, beta=kept, alpha=MOMENTUM)
+            self.running_var.addmv_(variance.view(units, views), shares, beta=kept, alpha=MOMENTUM * rows / (rows - 1))
         return standardised
 
 

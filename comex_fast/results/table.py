@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-_PROTOCOLS = {
+PROTOCOLS = {
     "task_aware": "task-aware",
     "task_agnostic": "task-agnostic",
     "task_agnostic_official": "task-agnostic, official way",
@@ -15,7 +15,7 @@ _PROTOCOLS = {
 
 def results_table(metrics: dict[str, Any]) -> str:
     rows = []
-    for protocol, title in _PROTOCOLS.items():
+    for protocol, title in PROTOCOLS.items():
         for index, (name, value) in enumerate(metrics.get(protocol, {}).items()):
             mean = metrics["mean_over_heads"].get(protocol, {}).get(name)
             rows.append(

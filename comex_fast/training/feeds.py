@@ -49,7 +49,7 @@ class ImageFeed(Feed):
         self.loader, self.encoder, self.runtime, self.world = loader, encoder, runtime, world
         self.damaged = loader.damaged
         self.groups = [(LARGE_VIEWS, recipe)] + [(recipe.small_crops, _small(recipe))] * (recipe.small_crops > 0)
-        self.embedder = _Embedder(encoder, [recipe for _, recipe in self.groups])
+        self.embedder = Embedder(encoder, [recipe for _, recipe in self.groups])
 
     def keep(self, rows: np.ndarray) -> None:
         self.loader.keep(rows)
@@ -116,7 +116,7 @@ class ImageFeed(Feed):
         return torch.cat([torch.empty(0, self.encoder.dim), *in_order])
 
 
-class _Embedder(nn.Module):
+class Embedder(nn.Module):
     def __init__(self, encoder: Encoder, recipes: list[Augmentation]) -> None:
         super().__init__()
         self.encoder = encoder

@@ -58,11 +58,8 @@ def _record_calls(
 
     trial = copy.deepcopy(objective).to(runtime.device).train().requires_grad_()
     trial.ops = Ops(*(partial(record, name) for name in OP_NAMES))
-    generator = torch.Generator(runtime.device).manual_seed(0)
-    for queue in getattr(trial, "queues", ()):  # An unfilled queue would hide its kernel's result.
-        queue.feats.normal_(std=queue.feats.shape[-1] ** -0.5, generator=generator)
-        queue.targets.uniform_(0, 2 / queue.targets.shape[-1], generator=generator)
-        queue.count.fill_(queue.size)
+    if isinstance(trial, Discovery) and trial.queue is not None:
+        trial.queue.fill_randomly()
     with runtime.autocast():
         trial(features.detach().requires_grad_(), labels)
     return calls

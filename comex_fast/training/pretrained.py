@@ -7,8 +7,8 @@ from pathlib import Path
 from torch import Tensor
 
 from comex_fast.errors import InputError
-from comex_fast.method.model import Model
-from comex_fast.method.official_names import comex_name, model_tensors
+from comex_fast.method.model import PRETRAINED_PARTS, Model
+from comex_fast.method.official_names import PRETRAINED_MODULES, comex_name, model_tensors
 from comex_fast.run_folder import RunFolder, read_tensors, read_torch_file
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def load_pretrained(model: Model, source: str) -> None:
             raise InputError(f"{path} is not a state dict of the official ComEx or UNO code")
         stored, own = {comex_name(str(name)): value for name, value in content.items()}, model_tensors(model)
 
-    essential = [name for name in own if name.startswith(("encoder.", "head_base.", "experts.base_class"))]
+    essential = [name for name in own if name.startswith(PRETRAINED_MODULES + PRETRAINED_PARTS)]
     for name in essential:
         if name not in stored and not name.endswith("num_batches_tracked"):
             raise InputError(f"{path} is not for this encoder and base classifier: it has no {name}")

@@ -19,25 +19,34 @@ class Progress:
     def __init__(self, phase: Phase, start: int, loggers: list[Logger], visible: bool) -> None:
         self.phase, self.loggers = phase, loggers
         self.last_step, self.last_time, self.waited = start, time.perf_counter(), 0.0
-        self.bar = tqdm(
-            desc=phase.name,
-            initial=start * phase.batch_rows,
-            total=phase.steps * phase.batch_rows,
-            disable=not visible,
+        self.visible = visible
+        self.bar = self._open_bar(start)
+
+    def _open_bar(self, steps_done: int) -> tqdm:
+        return tqdm(
+            desc=self.phase.name,
+            initial=steps_done * self.phase.batch_rows,
+            total=self.phase.steps * self.phase.batch_rows,
+            disable=not self.visible,
             unit=" images",
             unit_scale=True,
-            smoothing=0.1,
+            miniters=1,
             mininterval=0.2 if sys.stderr.isatty() else 15,
             bar_format="{desc:<11} {percentage:3.0f}%|{bar:20}| {rate_noinv_fmt}, {remaining} left{postfix}",
         )
 
     def watch(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Pass the batches on, counting them and the time spent waiting for each."""
-        asked = time.perf_counter()
-        for batch in batches:
+        start, asked = self.last_step, time.perf_counter()
+        for count, batch in enumerate(batches):
             self.waited += time.perf_counter() - asked
             yield batch
-            self.bar.update(self.phase.batch_rows)
+            if count == 0:  # The first step compiles. Left in, it would distort the time left for minutes.
+                self.bar.leave = False
+                self.bar.close()
+                self.bar = self._open_bar(start + 1)
+            else:
+                self.bar.update(self.phase.batch_rows)
             asked = time.perf_counter()
 
     def report(self, step: int, totals: list[float]) -> None:

@@ -77,6 +77,13 @@ def hardware_name(device: torch.device) -> str:
     return f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
 
 
+def best_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+
+
 def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
@@ -110,14 +117,9 @@ def _device(name: str) -> torch.device:
 
 
 def _precision(wanted: str, device: torch.device) -> str:
-    if device.type == "cuda":
-        has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
-        if wanted == "bf16" and not has_bf16:
-            raise InputError(f"{hardware_name(device)} has no bf16; use --precision fp16")
-        best = "bf16" if has_bf16 else "fp16"
-    else:
-        features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-        best = "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+    best = best_precision(device)
+    if wanted == "bf16" and best == "fp16":
+        raise InputError(f"{hardware_name(device)} has no bf16; use --precision fp16")
     return best if wanted == "auto" else wanted
 
 

@@ -50,8 +50,7 @@ class Setup:
             if self.runtime.device.type != "cuda":
                 raise InputError("--sync-batch-norm needs CUDA devices")
             torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
-        encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return Model(encoder, config).to(self.runtime.device)
+        return Model(encoder.channels_last(), config).to(self.runtime.device)
 
     @cached_property
     def feed(self) -> Feed:
@@ -76,7 +75,7 @@ class Setup:
 
     def step(self, phase: Phase) -> Step:
         embedder, ops = self.feed.embedder, Ops.on(self.runtime.backend, **self.replaced_kernels)
-        objective = phase.objective(self.model.experts, self.config.objective, ops)
+        objective = phase.objective(self.model.experts, self.config.objective, ops, phase.sampler.steps_per_epoch)
         torch.manual_seed(self.config.schedule.seed)  # The same noise whether or not an earlier phase ran just now.
         return Step(embedder, objective, self.runtime, self.world, phase.schedule.momentum, phase.weight_decay)
 

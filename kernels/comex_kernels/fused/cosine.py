@@ -10,18 +10,17 @@ from torch import Tensor
 from comex_kernels import plain
 from comex_kernels.fused import tiles
 from comex_kernels.fused.launch import block, buffer, dot_precision, launch, matrices
-from comex_kernels.fused.tiles import Strides
 
 NORM_FLOOR = tl.constexpr(plain.NORM_FLOOR)
 
 
 @triton.jit
 def _forward_kernel(
-    feats: tl.tensor, feat_strides: Strides, prototypes: tl.tensor, prototype_strides: Strides,
+    feats: tl.tensor, feat_strides: tl.tuple, prototypes: tl.tensor, prototype_strides: tl.tuple,
     logits: tl.tensor, norms: tl.tensor, N: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, tile = tiles.split_program(tl.cdiv(N, BLOCK_N) * tl.cdiv(C, BLOCK_C))
+    head, tile = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N) * tl.cdiv(C, BLOCK_C))
     rows = tiles.span(tile // tl.cdiv(C, BLOCK_C) * BLOCK_N, BLOCK_N)
     class_block = tile % tl.cdiv(C, BLOCK_C)
     classes = tiles.span(class_block * BLOCK_C, BLOCK_C)
@@ -41,14 +40,14 @@ def _forward_kernel(
 
 
 @triton.jit
-def _feats_grad_kernel(
-    grad: tl.tensor, grad_strides: Strides, feats: tl.tensor, feat_strides: Strides,
-    prototypes: tl.tensor, prototype_strides: Strides, logits: tl.tensor, norms: tl.tensor, feats_grad: tl.tensor,
+def _feats_grad(
+    program: int, grad: tl.tensor, grad_strides: tl.tuple, feats: tl.tensor, feat_strides: tl.tuple,
+    prototypes: tl.tensor, prototype_strides: tl.tuple, logits: tl.tensor, norms: tl.tensor, feats_grad: tl.tensor,
     N: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """`grad @ prototypes`, less its part along the feature itself, over the norm."""
-    head, tile = tiles.split_program(tl.cdiv(N, BLOCK_N) * tl.cdiv(D, BLOCK_D))
+    head, tile = tiles.split(program, tl.cdiv(N, BLOCK_N) * tl.cdiv(D, BLOCK_D))
     rows = tiles.span(tile // tl.cdiv(D, BLOCK_D) * BLOCK_N, BLOCK_N)
     dims = tiles.span(tile % tl.cdiv(D, BLOCK_D) * BLOCK_D, BLOCK_D)
 
@@ -67,13 +66,13 @@ def _feats_grad_kernel(
 
 
 @triton.jit
-def _prototypes_grad_kernel(
-    grad: tl.tensor, grad_strides: Strides, feats: tl.tensor, feat_strides: Strides,
+def _prototypes_grad(
+    program: int, grad: tl.tensor, grad_strides: tl.tuple, feats: tl.tensor, feat_strides: tl.tuple,
     norms: tl.tensor, prototypes_grad: tl.tensor, N: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """`grad.mT @ unit(feats)`. One program sums all rows of its tile, so the result is deterministic."""
-    head, tile = tiles.split_program(tl.cdiv(C, BLOCK_C) * tl.cdiv(D, BLOCK_D))
+    head, tile = tiles.split(program, tl.cdiv(C, BLOCK_C) * tl.cdiv(D, BLOCK_D))
     classes = tiles.span(tile // tl.cdiv(D, BLOCK_D) * BLOCK_C, BLOCK_C)
     dims = tiles.span(tile % tl.cdiv(D, BLOCK_D) * BLOCK_D, BLOCK_D)
 
@@ -84,6 +83,28 @@ def _prototypes_grad_kernel(
         g = tiles.load(grad, grad_strides, head, rows, classes, N, C) / norm[:, None]
         total = tiles.dot(tl.trans(g), tiles.load(feats, feat_strides, head, rows, dims, N, D), total, PRECISION)
     tiles.store(prototypes_grad, head, classes, dims, C, D, total)
+
+
+@triton.jit
+def _backward_kernel(
+    grad: tl.tensor, grad_strides: tl.tuple, feats: tl.tensor, feat_strides: tl.tuple,
+    prototypes: tl.tensor, prototype_strides: tl.tuple, logits: tl.tensor, norms: tl.tensor,
+    feats_grad: tl.tensor, prototypes_grad: tl.tensor, prototype_programs: int,
+    N: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_C: tl.constexpr, BLOCK_D: tl.constexpr,
+) -> None:  # fmt: skip
+    """Both gradients in one launch. The prototypes' programs come first, because they run longest."""
+    program = tl.program_id(0)
+    if program < prototype_programs:
+        _prototypes_grad(
+            program, grad, grad_strides, feats, feat_strides, norms, prototypes_grad,
+            N, C, D, PRECISION, BLOCK_N, BLOCK_C, BLOCK_D,
+        )  # fmt: skip
+    else:
+        _feats_grad(
+            program - prototype_programs, grad, grad_strides, feats, feat_strides, prototypes, prototype_strides,
+            logits, norms, feats_grad, N, C, D, PRECISION, BLOCK_N, BLOCK_C, BLOCK_D,
+        )  # fmt: skip
 
 
 def _forward_outputs(feats: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,18 +133,14 @@ def _backward_outputs(grad: Tensor, feats: Tensor, prototypes: Tensor, *_: Tenso
 def backward(grad: Tensor, feats: Tensor, prototypes: Tensor, logits: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
     feats_grad, prototypes_grad = _backward_outputs(grad, feats, prototypes)
     (n, d), c = feats.shape[-2:], prototypes.shape[-2]
-    heads, precision = norms.numel() // n, dot_precision(feats, prototypes)
-    operands = (*matrices(grad), *matrices(feats))
     block_n, block_c, block_d = block(n, 32), block(c, 32), block(d, 64)
+    columns = norms.numel() // n * triton.cdiv(d, block_d)
+    prototype_programs = columns * triton.cdiv(c, block_c)
     launch(
-        _feats_grad_kernel, heads * triton.cdiv(n, block_n) * triton.cdiv(d, block_d),
-        *operands, *matrices(prototypes), logits, norms, feats_grad, n, c, d, precision,
-        block_n, block_c, block_d, num_warps=4, num_stages=3,
-    )  # fmt: skip
-    launch(
-        _prototypes_grad_kernel, heads * triton.cdiv(c, block_c) * triton.cdiv(d, block_d),
-        *operands, norms, prototypes_grad, n, c, d, precision,
-        block_n, block_c, block_d, num_warps=4, num_stages=3,
+        _backward_kernel, prototype_programs + columns * triton.cdiv(n, block_n),
+        *matrices(grad), *matrices(feats), *matrices(prototypes), logits, norms, feats_grad, prototypes_grad,
+        prototype_programs, n, c, d, dot_precision(feats, prototypes), block_n, block_c, block_d,
+        num_warps=4, num_stages=3,
     )  # fmt: skip
     return feats_grad, prototypes_grad
 

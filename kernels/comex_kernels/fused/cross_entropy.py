@@ -13,20 +13,18 @@ from torch import Tensor
 
 from comex_kernels.fused import tiles
 from comex_kernels.fused.launch import block, buffer, launch
-from comex_kernels.fused.tiles import Strides
 
-Shape = tuple[int, int]
 BLOCK_N = 16
 
 
 @triton.jit
-def _inside(rows: tl.tensor, cols: tl.tensor, shape: Shape) -> tl.tensor:
+def _inside(rows: tl.tensor, cols: tl.tensor, shape: tl.tuple) -> tl.tensor:
     return ((rows >= 0) & (rows < shape[0]))[:, None] & ((cols >= 0) & (cols < shape[1]))[None, :]
 
 
 @triton.jit
 def _load_corner(
-    tensor: tl.tensor, strides: Strides, shape: Shape, head: int, view: int, rows: tl.tensor, cols: tl.tensor
+    tensor: tl.tensor, strides: tl.tuple, shape: tl.tuple, head: int, view: int, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
     """A tile of one head's and view's matrix, with zeros on all sides of it."""
     pointers = tensor + head * strides[0] + view * strides[1] + rows[:, None] * strides[2] + cols[None, :] * strides[3]
@@ -35,7 +33,7 @@ def _load_corner(
 
 @triton.jit
 def _store_corner(
-    tensor: tl.tensor, shape: Shape, index: int, rows: tl.tensor, cols: tl.tensor, tile: tl.tensor
+    tensor: tl.tensor, shape: tl.tuple, index: int, rows: tl.tensor, cols: tl.tensor, tile: tl.tensor
 ) -> None:
     pointers = tensor + (index * shape[0] + rows[:, None]) * shape[1] + cols[None, :]
     tl.store(pointers, tile, mask=_inside(rows, cols, shape))
@@ -43,8 +41,8 @@ def _store_corner(
 
 @triton.jit
 def _logits(
-    base: tl.tensor, base_strides: Strides, base_shape: Shape,
-    novel: tl.tensor, novel_strides: Strides, novel_shape: Shape,
+    base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,
+    novel: tl.tensor, novel_strides: tl.tuple, novel_shape: tl.tuple,
     head: int, view: int, rows: tl.tensor, cols: tl.tensor, N: tl.constexpr, W: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     novel_rows, novel_cols = rows - (N - novel_shape[0]), cols - (W - novel_shape[1])
@@ -54,7 +52,7 @@ def _logits(
 
 @triton.jit
 def _other_targets(
-    label: tl.tensor, targets: tl.tensor, strides: Strides, shape: Shape, head: int, view: int,
+    label: tl.tensor, targets: tl.tensor, strides: tl.tuple, shape: tl.tuple, head: int, view: int,
     rows: tl.tensor, cols: tl.tensor, N: tl.constexpr, W: tl.constexpr, T: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A tile of the dense targets, summed over the views other than `view`."""
@@ -67,13 +65,13 @@ def _other_targets(
 
 @triton.jit
 def _forward_kernel(
-    base: tl.tensor, base_strides: Strides, base_shape: Shape,
-    novel: tl.tensor, novel_strides: Strides, novel_shape: Shape,
-    targets: tl.tensor, target_strides: Strides, target_shape: Shape, labels: tl.tensor, label_stride: int,
+    base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,
+    novel: tl.tensor, novel_strides: tl.tuple, novel_shape: tl.tuple,
+    targets: tl.tensor, target_strides: tl.tuple, target_shape: tl.tuple, labels: tl.tensor, label_stride: int,
     losses: tl.tensor, log_sums: tl.tensor, masses: tl.tensor, scale: float, pair_weight: float,
     V: tl.constexpr, T: tl.constexpr, N: tl.constexpr, W: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_W: tl.constexpr,
 ) -> None:  # fmt: skip
-    table, row_block = tiles.split_program(tl.cdiv(N, BLOCK_N))
+    table, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
     head, view = table // V, table % V
     rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
     is_base = rows < N - target_shape[0]
@@ -104,15 +102,15 @@ def _forward_kernel(
 
 @triton.jit
 def _backward_kernel(
-    base: tl.tensor, base_strides: Strides, base_shape: Shape,
-    novel: tl.tensor, novel_strides: Strides, novel_shape: Shape,
-    targets: tl.tensor, target_strides: Strides, target_shape: Shape, labels: tl.tensor, label_stride: int,
-    grad: tl.tensor, grad_strides: Strides, log_sums: tl.tensor, masses: tl.tensor,
+    base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,
+    novel: tl.tensor, novel_strides: tl.tuple, novel_shape: tl.tuple,
+    targets: tl.tensor, target_strides: tl.tuple, target_shape: tl.tuple, labels: tl.tensor, label_stride: int,
+    grad: tl.tensor, grad_strides: tl.tuple, log_sums: tl.tensor, masses: tl.tensor,
     base_grads: tl.tensor, novel_grad: tl.tensor, targets_grad: tl.tensor, scale: float, pair_weight: float,
     V: tl.constexpr, T: tl.constexpr, N: tl.constexpr, W: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_W: tl.constexpr,
 ) -> None:  # fmt: skip
     """Gradients of this view's logits and of this view's targets. The base logits get one for each head."""
-    table, row_block = tiles.split_program(tl.cdiv(N, BLOCK_N))
+    table, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
     head, view = table // V, table % V
     rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
     label = tl.load(labels + rows * label_stride, mask=rows < N - target_shape[0], other=-1)

@@ -13,7 +13,6 @@ from torch import Tensor
 from comex_kernels import plain
 from comex_kernels.fused import tiles
 from comex_kernels.fused.launch import block, buffer, dot_precision, launch, matrices
-from comex_kernels.fused.tiles import Strides
 
 MIXTURE_FLOOR = tl.constexpr(plain.MIXTURE_FLOOR)
 # The paper's step has about a thousand rows to a launch, so only the smallest row block fills a GPU.
@@ -22,7 +21,7 @@ BLOCK_N = 16
 
 @triton.jit
 def _similarities(
-    feats: tl.tensor, feat_strides: Strides, keys: tl.tensor, key_strides: Strides, problem: int,
+    feats: tl.tensor, feat_strides: tl.tuple, keys: tl.tensor, key_strides: tl.tuple, problem: int,
     rows: tl.tensor, slots: tl.tensor, scale: float, N: tl.constexpr, Q: tl.constexpr, D: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -46,13 +45,13 @@ def _log_sharpened(
 
 @triton.jit
 def _forward_kernel(
-    feats: tl.tensor, feat_strides: Strides, keys: tl.tensor, key_strides: Strides,
-    values: tl.tensor, value_strides: Strides, targets: tl.tensor, target_strides: Strides, ready: tl.tensor,
+    feats: tl.tensor, feat_strides: tl.tuple, keys: tl.tensor, key_strides: tl.tuple,
+    values: tl.tensor, value_strides: tl.tuple, targets: tl.tensor, target_strides: tl.tuple, ready: tl.tensor,
     out: tl.tensor, neighbours: tl.tensor, log_sums: tl.tensor, scale: float, alpha: float, power: float,
     N: tl.constexpr, Q: tl.constexpr, D: tl.constexpr, K: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    problem, row_block = tiles.split_program(tl.cdiv(N, BLOCK_N))
+    problem, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
     rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
     sharp_peak = tl.full([BLOCK_N], -float("inf"), tl.float32)
     sharp_total = tl.zeros([BLOCK_N], tl.float32)
@@ -96,12 +95,12 @@ def _forward_kernel(
 
 @triton.jit
 def _unsharpen_kernel(
-    grad: tl.tensor, grad_strides: Strides, targets: tl.tensor, target_strides: Strides, ready: tl.tensor,
+    grad: tl.tensor, grad_strides: tl.tuple, targets: tl.tensor, target_strides: tl.tuple, ready: tl.tensor,
     out: tl.tensor, neighbours: tl.tensor, neighbours_grad: tl.tensor, alpha: float, power: float,
     N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Carry the gradient back through sharpening and mixing, to the neighbours' targets."""
-    problem, row_block = tiles.split_program(tl.cdiv(N, BLOCK_N))
+    problem, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
     rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
     expected = tl.zeros([BLOCK_N], tl.float32)
     for start in range(0, K, BLOCK_K):
@@ -124,15 +123,15 @@ def _unsharpen_kernel(
 
 @triton.jit
 def _feats_grad_kernel(
-    grad: tl.tensor, grad_strides: Strides, feats: tl.tensor, feat_strides: Strides,
-    keys: tl.tensor, key_strides: Strides, values: tl.tensor, value_strides: Strides,
+    grad: tl.tensor, grad_strides: tl.tuple, feats: tl.tensor, feat_strides: tl.tuple,
+    keys: tl.tensor, key_strides: tl.tuple, values: tl.tensor, value_strides: tl.tuple,
     neighbours: tl.tensor, log_sums: tl.tensor, feats_grad: tl.tensor, scale: float,
     N: tl.constexpr, Q: tl.constexpr, D: tl.constexpr, K: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
 ) -> None:  # fmt: skip
     """From the gradient of the neighbours' targets to that of the features."""
-    problem, tile = tiles.split_program(tl.cdiv(N, BLOCK_N) * tl.cdiv(D, BLOCK_OUT))
+    problem, tile = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N) * tl.cdiv(D, BLOCK_OUT))
     rows = tiles.span(tile // tl.cdiv(D, BLOCK_OUT) * BLOCK_N, BLOCK_N)
     dims = tiles.span(tile % tl.cdiv(D, BLOCK_OUT) * BLOCK_OUT, BLOCK_OUT)
     log_sum = tl.load(log_sums + problem * N + rows, mask=rows < N, other=0.0)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from comex_kernels.fused import tiles
 from comex_kernels.fused.launch import block, buffer, launch, matrices
-from comex_kernels.fused.tiles import Strides
 
 # One program solves a whole problem up to these sizes. Past them, a problem is spread over the device.
 WHOLE_CLUSTERS = 512
@@ -19,7 +18,7 @@ WHOLE_CELLS = 256 * 256
 
 
 @triton.jit
-def _log_prior(prior: tl.tensor, strides: Strides, problem: int, cols: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def _log_prior(prior: tl.tensor, strides: tl.tuple, problem: int, cols: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """The logarithm of the columns' weights, and -inf past the last column."""
     if prior is None:
         logs = tl.where(cols < K, 0.0, -float("inf"))
@@ -31,7 +30,7 @@ def _log_prior(prior: tl.tensor, strides: Strides, problem: int, cols: tl.tensor
 
 @triton.jit
 def _col_max(
-    logits: tl.tensor, strides: Strides, problem: int, cols: tl.tensor,
+    logits: tl.tensor, strides: tl.tuple, problem: int, cols: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     col_max = tl.full([BLOCK_K], -float("inf"), tl.float32)
@@ -44,7 +43,7 @@ def _col_max(
 
 @triton.jit
 def _scores(
-    logits: tl.tensor, strides: Strides, problem: int, rows: tl.tensor, cols: tl.tensor, col_max: tl.tensor,
+    logits: tl.tensor, strides: tl.tuple, problem: int, rows: tl.tensor, cols: tl.tensor, col_max: tl.tensor,
     scale: float, N: tl.constexpr, K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     tile = tiles.load(logits, strides, problem, rows, cols, N, K).to(tl.float32)
@@ -53,7 +52,7 @@ def _scores(
 
 @triton.jit
 def _whole_kernel(
-    logits: tl.tensor, strides: Strides, prior: tl.tensor, prior_strides: Strides, out: tl.tensor, scale: float,
+    logits: tl.tensor, strides: tl.tuple, prior: tl.tensor, prior_strides: tl.tuple, out: tl.tensor, scale: float,
     N: tl.constexpr, K: tl.constexpr, ITERS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program for each problem. It holds whole rows, so one sweep scales the rows and sums the columns."""
@@ -84,12 +83,12 @@ def _whole_kernel(
 
 @triton.jit
 def _columns_kernel(
-    logits: tl.tensor, strides: Strides, prior: tl.tensor, prior_strides: Strides,
+    logits: tl.tensor, strides: tl.tuple, prior: tl.tensor, prior_strides: tl.tuple,
     col_maxes: tl.tensor, col_terms: tl.tensor, row_peaks: tl.tensor, row_logs: tl.tensor, scale: float,
     N: tl.constexpr, K: tl.constexpr, FIRST: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scale one block of columns of a large problem."""
-    problem, col_block = tiles.split_program(tl.cdiv(K, BLOCK_K))
+    problem, col_block = tiles.split(tl.program_id(0), tl.cdiv(K, BLOCK_K))
     cols = tiles.span(col_block * BLOCK_K, BLOCK_K)
     if FIRST:
         col_max = _col_max(logits, strides, problem, cols, N, K, BLOCK_N, BLOCK_K)
@@ -112,7 +111,7 @@ def _columns_kernel(
 
 @triton.jit
 def _column_scaled(
-    logits: tl.tensor, strides: Strides, col_maxes: tl.tensor, col_terms: tl.tensor, problem: int,
+    logits: tl.tensor, strides: tl.tuple, col_maxes: tl.tensor, col_terms: tl.tensor, problem: int,
     rows: tl.tensor, cols: tl.tensor, scale: float, N: tl.constexpr, K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     col_max = tl.load(col_maxes + problem * K + cols, mask=cols < K, other=0.0)
@@ -122,12 +121,12 @@ def _column_scaled(
 
 @triton.jit
 def _rows_kernel(
-    logits: tl.tensor, strides: Strides, col_maxes: tl.tensor, col_terms: tl.tensor,
+    logits: tl.tensor, strides: tl.tuple, col_maxes: tl.tensor, col_terms: tl.tensor,
     row_peaks: tl.tensor, row_logs: tl.tensor, out: tl.tensor, scale: float,
     N: tl.constexpr, K: tl.constexpr, LAST: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scale one block of rows of a large problem, and in the last iteration write them out."""
-    problem, row_block = tiles.split_program(tl.cdiv(N, BLOCK_N))
+    problem, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
     rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
     peak = tl.full([BLOCK_N], -float("inf"), tl.float32)
     total = tl.zeros([BLOCK_N], tl.float32)

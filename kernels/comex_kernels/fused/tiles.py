@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-Strides = tuple[int, ...]
-
 
 @triton.jit
 def span(start: int, SIZE: tl.constexpr) -> tl.tensor:
@@ -12,15 +10,15 @@ def span(start: int, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def split_program(inner_count: int) -> tuple[tl.tensor, tl.tensor]:
-    """This program's outer and inner position in a flattened grid."""
-    program = tl.program_id(0).to(tl.int64)
-    return program // inner_count, program % inner_count
+def split(program: int, inner_count: int) -> tl.tuple:
+    """A program's outer and inner position in a flattened grid."""
+    position = tl.cast(program, tl.int64)
+    return position // inner_count, position % inner_count
 
 
 @triton.jit
 def load(
-    stack: tl.tensor, strides: Strides, index: int, rows: tl.tensor, cols: tl.tensor, height: int, width: int
+    stack: tl.tensor, strides: tl.tuple, index: int, rows: tl.tensor, cols: tl.tensor, height: int, width: int
 ) -> tl.tensor:
     """A tile of matrix `index` of a strided [B, height, width] tensor, with zeros beyond its edges."""
     pointers = stack + index * strides[0] + rows[:, None] * strides[1] + cols[None, :] * strides[2]
@@ -58,9 +56,7 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.const
 
 
 @triton.jit
-def extend_log_sum(
-    peak: tl.tensor, total: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def extend_log_sum(peak: tl.tensor, total: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
     """Add a tile to a running log-sum-exp, which is `peak + log(total)`. Start from -inf and 0."""
     new_peak = tl.maximum(peak, tl.max(tile, AXIS))
     shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)

@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m bench` runs them; docs/benchmarks.md explains them."""

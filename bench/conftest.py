@@ -1,0 +1,37 @@
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+import torch
+
+from bench.measure import DEVICE
+from comex_fast.run_folder import package_versions
+from comex_fast.training.runtime import hardware_name, keep_freed_memory
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--jpegs", help="a folder of full-size photos, for the loader benchmarks")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "stock_allocator: runs before malloc is tuned, as the official code does")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    # Tuning malloc cannot be undone within a process.
+    items.sort(key=lambda item: item.get_closest_marker("stock_allocator") is None)
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(request: pytest.FixtureRequest) -> Iterator[None]:
+    if request.node.get_closest_marker("stock_allocator") is None:
+        keep_freed_memory()
+    torch.backends.cudnn.benchmark = True
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+
+
+def pytest_benchmark_update_machine_info(config: pytest.Config, machine_info: dict[str, Any]) -> None:
+    machine_info.clear()
+    machine_info.update(hardware=hardware_name(DEVICE), versions=package_versions())

@@ -1,0 +1,52 @@
+"""How a case is timed and its memory measured."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from comex_fast.training.runtime import wait_for
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ON_GPU = DEVICE.type == "cuda"
+_SECONDS = 0.3 if ON_GPU else 2.0
+
+
+def measure(
+    benchmark: Any, group: str, case: str, call: Callable[[], object], warm_up: int = 1, memory: bool = True
+) -> None:
+    """Time `call` to the end of the device's work. The first case of a group in `report` is its baseline."""
+
+    def finished() -> None:
+        call()
+        wait_for(DEVICE)
+
+    def seconds() -> float:
+        began = time.perf_counter()
+        finished()
+        return time.perf_counter() - began
+
+    first = seconds()  # It compiles, so it is listed apart.
+    typical = min(seconds() for _ in range(warm_up))
+    benchmark.group = group
+    benchmark.extra_info.update(case=case, first_call=first, peak_bytes=_peak_bytes(finished) if memory else None)
+    benchmark.pedantic(finished, rounds=min(200, max(3, round(_SECONDS / typical))))
+
+
+def _peak_bytes(call: Callable[[], None]) -> int:
+    """The most that torch's allocator held during a call, beyond what it held before."""
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    held = peak = 0
+    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
+        if event.name() == "[memory]":
+            held += event.nbytes()
+            peak = max(peak, held)
+    return peak

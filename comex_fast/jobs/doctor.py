@@ -1,0 +1,132 @@
+"""`doctor`: prints the environment, and checks each fast path against the plain one on this machine."""
+
+import platform
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from comex_fast.config import Execution
+from comex_fast.data.crops import random_crops
+from comex_fast.data.index import index_folder
+from comex_fast.errors import TrainingError
+from comex_fast.method.experts import Experts
+from comex_fast.method.objective import Discovery
+from comex_fast.method.ops import Ops
+from comex_fast.presets import preset
+from comex_fast.run_folder import package_versions
+from comex_fast.training.cuda_graph import WARM_UP_CALLS
+from comex_fast.training.kernel_check import kernel_faults
+from comex_fast.training.loaders import build_loader
+from comex_fast.training.runtime import Runtime, resolve
+from comex_fast.training.step import Step
+from comex_fast.training.world import World
+from comex_kernels.backends import why_not_triton
+
+
+class Skipped(Exception):
+    """This machine does not have what a check needs."""
+
+
+def examine(device: str) -> None:
+    runtime = resolve(Execution(device=device))
+    print(f"Python {platform.python_version()} on {platform.platform()}, CUDA {torch.version.cuda}")
+    print(", ".join(f"{name} {version}" for name, version in package_versions().items()))
+    print(f"A run would use {runtime}\n")
+    failed = []
+    for name, check in CHECKS.items():
+        try:
+            verdict = f"ok       {check(runtime)}"
+        except Skipped as reason:
+            verdict = f"skipped  {reason}"
+        except Exception as error:  # Whatever one check raises, the others still report.
+            verdict = f"FAILED   {type(error).__name__}: {str(error).strip()[-600:]}"
+            failed.append(name)
+        print(f"{name:<14}{verdict}", flush=True)
+    if failed:
+        raise TrainingError(f"failed: {', '.join(failed)}")
+
+
+def _kernels(runtime: Runtime) -> str:
+    if reason := why_not_triton(runtime.device):
+        raise Skipped(reason)
+    objective, (labels, features) = _problem(runtime)
+    if faults := kernel_faults(objective, features.to(runtime.dtype), labels, runtime):
+        raise TrainingError("; ".join(f"{name} {fault}" for name, fault in faults.items()))
+    where = "at cifar100-50's shapes" if runtime.device.type == "cuda" else "in Triton's interpreter"
+    return f"all four equal torch, forward and backward, {where}"
+
+
+def _compilation(runtime: Runtime) -> str:
+    if not runtime.compile:
+        raise Skipped("there is no compiler")
+    return _compare_steps(replace(runtime, cuda_graph=False), replace(runtime, cuda_graph=False, compile=False))
+
+
+def _graph_capture(runtime: Runtime) -> str:
+    if not runtime.cuda_graph:
+        raise Skipped("it needs a CUDA device")
+    return _compare_steps(runtime, replace(runtime, cuda_graph=False))
+
+
+def _dali(runtime: Runtime) -> str:
+    if runtime.loader != "dali":
+        raise Skipped("DALI is not installed")
+    config, rng = preset("imagenet-a"), np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(4):
+            coarse = Image.fromarray(rng.integers(256, size=(6, 8, 3), dtype=np.uint8))
+            coarse.resize((500, 375), Image.Resampling.BICUBIC).save(Path(folder, f"{number}.jpg"))
+        images, rows = index_folder(Path(folder), Path(folder, ".cache")), np.arange(4)
+        crops = [random_crops(rng, images.sizes, 2, 224, config.augmentation, (0.5, 1.0))]
+        loaded = []
+        for name in ("dali", "torch"):
+            loader = build_loader(images, config.preprocessing, config.execution, replace(runtime, loader=name))
+            loader.keep(rows[2:])
+            loaded.append(loader.load(rows, crops)[0].float())
+            if getattr(loader, "failed_batches", 0):
+                raise TrainingError("DALI could not decode a plain JPEG")
+    difference = float((loaded[0] - loaded[1]).abs().mean())
+    if difference > 2:
+        raise TrainingError(f"its crops differ from Pillow's by {difference:.1f} levels on average")
+    return f"decoded and kept pictures on {runtime.device} are within {difference:.2f} levels of Pillow's on average"
+
+
+def _problem(runtime: Runtime) -> tuple[Discovery, list[Tensor]]:
+    """The heads of cifar100-50 and a batch of features. On a CPU they are small, for the interpreter's sake."""
+    on_gpu = runtime.device.type == "cuda"
+    config = preset("cifar100-50") if on_gpu else preset(num_heads=1, queue_size=16, hidden_dim=32, proj_dim=16)
+    rows, dim, data = 256 if on_gpu else 16, 512 if on_gpu else 32, config.data
+    torch.manual_seed(0)
+    experts = Experts(dim, data.num_base_classes, data.num_novel_classes, config.architecture)
+    batch = [torch.randint(data.num_base_classes, (rows // 2,)), torch.randn(2, rows, dim)]
+    objective = Discovery(experts, config.objective, Ops.on(runtime.backend))
+    return objective, [tensor.to(runtime.device) for tensor in batch]
+
+
+def _compare_steps(tried: Runtime, trusted: Runtime) -> str:
+    steps, losses = WARM_UP_CALLS + 4, []
+    for runtime in (tried, trusted):
+        objective, (labels, features) = _problem(runtime)
+        step = Step(nn.Identity(), objective, runtime, World(), momentum=0.9, weight_decay=1e-4)
+        for index in range(steps):  # A replay that missed the new rate or the new inputs would show in the last loss.
+            step.totals.zero_()
+            step.learning_rate.fill_(0.005 * index)
+            step([labels, features * (1 + index) + index / 4])
+        losses.append(float(step.totals[0]))
+    if not abs(losses[0] - losses[1]) <= 0.02 * abs(losses[1]):
+        raise TrainingError(f"the loss is {losses[0]:.4f} with it and {losses[1]:.4f} without")
+    return f"the loss after {steps} steps is {losses[0]:.4f} with it and {losses[1]:.4f} without"
+
+
+CHECKS: dict[str, Callable[[Runtime], str]] = {
+    "kernels": _kernels,
+    "compilation": _compilation,
+    "graph capture": _graph_capture,
+    "DALI": _dali,
+}

@@ -1,0 +1,36 @@
+"""`export`: a run's weights in another program's format."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from comex_fast.errors import InputError
+from comex_fast.files import replacing
+from comex_fast.hub import build_encoder
+from comex_fast.method.model import Model
+from comex_fast.method.official_names import PRETRAINED_MODULES, official_state
+from comex_fast.run_folder import RunFolder, read_tensors
+
+logger = logging.getLogger(__name__)
+
+
+def export_official(path: str | Path, out: Path) -> None:
+    """Write a .cp file. Before discovery has finished, it is a pretraining one: the encoder and base classifier."""
+    run = RunFolder(path)
+    config, finished = run.read_config(), run.model.exists()
+    if not (finished or run.pretrained.exists()):
+        raise InputError(f"{run.path} has not finished pretraining; run its train command again to resume")
+    model = Model(build_encoder(config.architecture.encoder, config.preprocessing), config)
+    model.load_state_dict(read_tensors(run.model if finished else run.pretrained), strict=finished)
+    state = {
+        name: tensor
+        for name, tensor in official_state(model).items()
+        if finished or name.startswith(PRETRAINED_MODULES)
+    }
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as file:
+        torch.save(state, file)
+    logger.info("Wrote %d tensors to %s", len(state), out)
+    if config.architecture.encoder != "resnet18":
+        logger.warning("The official code builds only resnet18, so it cannot use this %s", config.architecture.encoder)

@@ -1,0 +1,109 @@
+"""`sweep`: many runs in one folder. Each is an ordinary run, so the same command resumes them all."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from comex_fast import limits
+from comex_fast.config import Config, Objective, Prediction
+from comex_fast.errors import InputError
+from comex_fast.files import read_json
+from comex_fast.jobs.training import train
+from comex_fast.results.published import published
+from comex_fast.results.summary import Row, write_summary
+from comex_fast.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+Settings = dict[str, Any]
+
+# Variants that differ only in these share their pretraining.
+_DISCOVERY_ONLY = {*vars(Objective()), *vars(Prediction())} - {"temperature"} | {
+    *("epochs", "weight_decay", "base_share", "hidden_dim", "proj_dim"),
+    *("num_heads", "overcluster_factor", "class_experts", "batch_experts"),
+}
+# The rows of the paper's ablation, by the parts that each keeps.
+ABLATION = (
+    "batch",
+    "batch+reg",
+    "batch+queue",
+    "class",
+    "class+queue",
+    "batch+class",
+    "batch+reg+class",
+    "batch+class+queue",
+    "batch+reg+class+queue",
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    settings: Settings
+
+
+def variants(config: Config, ablation: bool, grid: dict[str, Sequence[Any]]) -> list[Variant]:
+    """Each row of the ablation, if asked for, with each combination of the grid's values."""
+    rows = [Variant(row, _ablated(config, row.split("+"))) for row in ABLATION] if ablation else [Variant("", {})]
+    points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+    return [
+        Variant(",".join(filter(None, [row.name, _name(point)])) or "default", row.settings | point)
+        for row in rows
+        for point in points
+    ]
+
+
+def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretrain_each_seed: bool) -> str:
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise InputError("--seeds needs one or more different numbers")
+    folder = Path(config.execution.out or f"runs/{config.preset}-sweep").expanduser()
+    runs = {
+        (variant.name, seed): _plan(config, variant, seed, seed if pretrain_each_seed else seeds[0], folder)
+        for variant in chosen
+        for seed in seeds
+    }
+    for stages in runs.values():  # A mistake in the last run should not wait for the first to finish.
+        for stage in stages:
+            limits.check(stage)
+            RunFolder(stage.run_folder).check_settings(stage)
+
+    metrics = {}
+    for number, (key, (*pretraining, discovery)) in enumerate(runs.items(), 1):
+        logger.info("Run %d of %d: %s, seed %d", number, len(runs), *key)
+        for stage in pretraining:
+            if not RunFolder(stage.run_folder).pretrained.exists():
+                train(stage, only_pretrain=True)
+        run = RunFolder(discovery.run_folder)
+        metrics[key] = read_json(run.metrics) if run.metrics.exists() else train(discovery)
+    rows = [
+        Row(variant.name, [metrics[variant.name, seed] for seed in seeds], published(config, variant.name))
+        for variant in chosen
+    ]
+    return write_summary(rows, folder)
+
+
+def _plan(config: Config, variant: Variant, seed: int, pretraining_seed: int, folder: Path) -> list[Config]:
+    """The pretraining that a run starts from, unless it was given one, and then the run."""
+    run = config.with_settings(**variant.settings, seed=seed, out=folder / variant.name / f"seed{seed}")
+    if run.architecture.pretrained:
+        return [run]
+    shared = {name: value for name, value in variant.settings.items() if name not in _DISCOVERY_ONLY}
+    out = folder / "pretraining" / _name(shared) / f"seed{pretraining_seed}"
+    return [config.with_settings(**shared, seed=pretraining_seed, out=out), run.with_settings(pretrained=out)]
+
+
+def _ablated(config: Config, parts: list[str]) -> Settings:
+    paper = Objective()
+    return {
+        "batch_experts": "batch" in parts,
+        "class_experts": "class" in parts,
+        "reg_weight": (config.objective.reg_weight or paper.reg_weight) if "reg" in parts else 0.0,
+        "queue_size": (config.objective.queue_size or paper.queue_size) if "queue" in parts else 0,
+    }
+
+
+def _name(settings: Settings) -> str:
+    return ",".join(f"{name}={value}" for name, value in settings.items()).replace("/", "_").replace(os.sep, "_")

@@ -1,0 +1,178 @@
+"""Both loaders show the same pictures, and no file stops them."""
+
+import shutil
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+from sklearn.datasets import load_sample_images
+from torchvision.transforms.v2 import functional as vision
+
+from comex_fast import preset
+from comex_fast.data.crops import Crops, centre_crops, random_crops
+from comex_fast.data.index import index_folder
+from comex_fast.data.pictures import Kind, read_picture
+from comex_fast.data.prefetch import prefetched
+from comex_fast.data.resident import ResidentLoader
+from comex_fast.training.loaders import build_loader
+from comex_fast.training.runtime import resolve
+from helpers import photo
+
+HAS_DALI = find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+needs_dali = pytest.mark.skipif(not HAS_DALI, reason="DALI is not installed")
+RECIPE = preset("imagenet-a").augmentation
+
+
+@pytest.fixture(params=["torch", pytest.param("dali", marks=needs_dali)])
+def open_loader(request, tmp_path):
+    def open_loader(folder, **settings):
+        config = preset("imagenet-a", loader=request.param, compile=False, **settings)
+        images = index_folder(folder, tmp_path / ".cache")
+        return build_loader(images, config.preprocessing, config.execution, resolve(config.execution))
+
+    return open_loader
+
+
+@pytest.fixture
+def photographs(tmp_path):
+    """The two real JPEGs that scikit-learn ships, three times each."""
+    for index, path in enumerate(load_sample_images().filenames * 3):
+        shutil.copy(path, tmp_path / f"{index}.jpg")
+    return tmp_path
+
+
+def whole(count, size=48):
+    return [Crops(size, np.tile(np.float32([0, 0, 1, 1]), (1, count, 1)), np.zeros((1, count), np.float32))]
+
+
+def distance(loaded, picture):
+    expected = vision.pil_to_tensor(picture.convert("RGB").resize(loaded.shape[-2:], Image.Resampling.BILINEAR))
+    return float((loaded.cpu().float() - expected).abs().mean())
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_random_views_of_real_photos_equal_torchvisions(open_loader, photographs, interpolation):
+    loader, rng, rows = (
+        open_loader(photographs, interpolation=interpolation),
+        np.random.default_rng(0),
+        np.array([5, 0, 3, 2]),
+    )
+    loader.keep(np.array([0, 5]))
+    groups = [random_crops(rng, loader.sizes[rows], 2, size, RECIPE, (0.1, 1.0)) for size in (224, 96)]
+    for crops, batch in zip(groups, loader.load(rows, groups), strict=True):
+        assert (batch.dtype, batch.shape) == (torch.uint8, (2, 4, 3, crops.size, crops.size))
+        for view, position in np.ndindex(2, 4):
+            picture = read_picture(loader.images.paths[rows[position]])
+            left, top, right, bottom = (crops.boxes[view, position] * (picture.size * 2)).round().astype(int).tolist()
+            region = top, min(left, right), bottom - top, abs(right - left)
+            expected = vision.resized_crop(picture, *region, [crops.size] * 2, vision.InterpolationMode(interpolation))
+            assert distance(batch[view, position], vision.horizontal_flip(expected) if left > right else expected) < 1
+
+
+def write_odd_files(folder):
+    """Each file's name, with the picture that it should show."""
+    picture, shown = photo(0), {}
+    grey, palette = picture.convert("L"), picture.quantize(256)
+    half_clear, over_white = picture.convert("RGBA"), picture.copy()
+    half_clear.paste((0, 0, 0, 0), (0, 0, 60, 90))
+    over_white.paste("white", (0, 0, 60, 90))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for name, stored, expected, options in [
+        ("cmyk.jpg", picture.convert("CMYK"), picture, {"quality": 98}),
+        ("grey.jpg", grey, grey, {"quality": 98}),
+        ("progressive.jpg", picture, picture, {"quality": 98, "progressive": True}),
+        ("palette.png", palette, palette, {}),
+        ("sixteen bit.png", Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), grey, {}),
+        ("alpha.png", half_clear, over_white, {}),
+        ("lossless.webp", picture, picture, {"lossless": True}),
+        ("really a png.JPEG", picture, picture, {"format": "PNG"}),
+        ("Füße 猫.JPG", picture, picture, {"quality": 98}),
+        ("phone.jpg", picture.rotate(90, expand=True), picture, {"quality": 98, "exif": exif}),
+        ("phone.png", picture.rotate(90, expand=True), picture, {"exif": exif}),
+    ]:
+        stored.save(folder / name, **options)
+        shown[str(folder / name)] = expected
+    return shown
+
+
+def test_every_kind_of_file_shows_its_picture(open_loader, tmp_path):
+    shown = write_odd_files(tmp_path)
+    loader = open_loader(tmp_path)
+    assert loader.sizes.tolist() == [[120, 90]] * len(shown)
+    (batch,) = loader.load(np.arange(len(shown)), whole(len(shown)))
+    distances = {path: distance(view, shown[path]) for path, view in zip(loader.images.paths, batch[0], strict=True)}
+    assert {path: value for path, value in distances.items() if value > 1.5} == {}
+    assert not getattr(loader, "failed_batches", 0)
+
+
+@pytest.mark.parametrize("damage", [b"", b"not a picture", "truncated", "deleted"])
+def test_a_file_damaged_after_indexing_is_listed_and_the_rest_load(open_loader, photographs, damage):
+    loader, victim = open_loader(photographs), photographs / "2.jpg"
+    if damage == "deleted":
+        victim.unlink()
+    else:
+        victim.write_bytes(victim.read_bytes()[:300] if damage == "truncated" else damage)
+    for _ in range(2):
+        (batch,) = loader.load(np.arange(4), whole(4))
+        assert loader.damaged == {2}
+        assert batch[0, 2].unique().tolist() == [128]
+        assert distance(batch[0, 3], read_picture(photographs / "3.jpg")) < 1
+
+
+def test_kept_pictures_are_not_read_again_and_fit_the_budget(open_loader, photographs):
+    loader = open_loader(photographs)
+    loader.budget = 2.5 * 640 * 427 * loader.bytes_per_pixel
+    loader.keep(np.array([4, 1, 0]))
+    assert list(loader.kept) == [4, 1]
+    (photographs / "4.jpg").unlink()
+    (batch,) = loader.load(np.array([0, 4]), whole(2))
+    assert not loader.damaged
+    assert distance(batch[0, 1], read_picture(photographs / "0.jpg")) < 1
+
+
+def test_prefetched_batches_keep_their_order_and_content(open_loader, photographs, device):
+    loader = open_loader(photographs)
+    requests = [np.array([index % 6, 1]) for index in range(9)]
+    batches = list(
+        prefetched(lambda rows: loader.load(rows, whole(2)), requests, 2, torch.empty(0, device=device).device)
+    )
+    for rows, (batch,) in zip(requests, batches, strict=True):
+        assert distance(batch[0, 0], read_picture(loader.images.paths[rows[0]])) < 1
+
+
+def test_resident_crops_equal_torchvisions(open_loader, tmp_path):
+    photo(0, (32, 32)).save(tmp_path / "a.png")
+    loader, picture = open_loader(tmp_path, image_size=32), vision.pil_to_tensor(photo(0, (32, 32)))
+    assert isinstance(loader, ResidentLoader)
+    boxes = np.float32([[0, 0, 32, 32], [29, 2, -3, 34], [4, 6, 28, 26], [0, 0, 32, 32]])[:, None] / 32
+    crops = Crops(32, boxes, np.float32([[0], [0], [0], [np.pi / 2]]))
+    same, shifted, zoomed, turned = loader.load(np.array([0]), [crops])[0][:, 0].cpu()
+    assert torch.equal(same, picture)
+    assert torch.equal(shifted, vision.crop(vision.pad(picture, [4]), 6, 1, 32, 32).flip(-1))
+    assert (zoomed.int() - vision.resized_crop(picture, 6, 4, 20, 24, [32, 32]))[:, 1:-1, 1:-1].abs().max() <= 1
+    assert torch.equal(turned, picture.rot90(1, (1, 2)))
+
+
+def test_evaluation_crop_is_resize_256_centre_224(open_loader, tmp_path):
+    photo(0, (512, 384)).save(tmp_path / "a.png")
+    loader = open_loader(tmp_path)
+    assert loader.images.kinds.tolist() == [Kind.PLAIN]
+    (batch,) = loader.load(np.array([0]), [centre_crops(loader.sizes, 224, 224 / 256)])
+    assert distance(batch[0, 0], vision.center_crop(vision.resize(photo(0, (512, 384)), [256]), [224, 224])) < 1.5
+
+
+@needs_dali
+@pytest.mark.parametrize("decode", [True, False])
+def test_the_gpu_graph_builds_and_stays_on_the_gpu(decode):
+    from nvidia.dali import Pipeline
+
+    from comex_fast.data.dali_loader import define_graph
+
+    options = {"decode": decode, "on_gpu": True, "interpolation": "bilinear", "hw_decoder_load": 0.8}
+    pipeline = define_graph(Pipeline(8, 1, None), [224, 224, 96], **options)
+    serialised = pipeline.serialize()
+    assert [output.device for output in pipeline._graph_out] == ["gpu"] * 3
+    assert serialised.count(b"decoders__Image") == serialised.count(b"hw_decoder_load") == int(decode)

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+
+from comex_kernels import swapped_cross_entropy
+from conftest import needs_triton
+from kernel_cases import (
+    DTYPES,
+    LAYOUTS,
+    assert_same_with_gradients,
+    cross_entropy64,
+    distributions,
+    laid_out,
+    pick,
+    sizes,
+)
+
+
+def check(rng, backend, device, experts, dimensions, views=2, dtype=torch.float32, reach=1):
+    heads, nb, nn, cb, k = dimensions
+    if experts == "class":
+        shapes = (views, nb + nn, cb), (heads, views, nb + nn, k)
+    else:  # When over-clustering, the base-batch expert is narrower than the table.
+        shapes = (views, nb, cb + pick(rng, [k, max(1, k // 3)])), (heads, views, nn, cb + k)
+    values = [torch.from_numpy(rng.uniform(-reach, reach, shape)) for shape in shapes]
+    # Rows that do not sum to 1 show a gradient that assumes they do.
+    values.append(1.3 * distributions(rng, heads, 2, nn, k))
+    labels = torch.from_numpy(rng.integers(cb, size=2 * nb)).to(device)[::2]
+    assert_same_with_gradients(
+        rng,
+        lambda base, novel, targets: swapped_cross_entropy(base, novel, labels, targets, cb, backend=backend),
+        lambda base, novel, targets: cross_entropy64(base, novel, labels, targets, cb),
+        [laid_out(tensor, pick(rng, LAYOUTS), dtype, device) for tensor in values],
+        dtype,
+    )
+
+
+@pytest.mark.parametrize("experts", ["class", "batch"])
+@pytest.mark.parametrize("seed", range(6))
+def test_equals_float64(seed, experts, backend, device):
+    rng = np.random.default_rng(seed)
+    dimensions = pick(rng, [1, 2]), *sizes(rng, 2, largest=20), *sizes(rng, 2)
+    check(rng, backend, device, experts, dimensions, pick(rng, [2, 2, 3]), DTYPES[seed % 3])
+
+
+@pytest.mark.parametrize("experts", ["class", "batch"])
+def test_every_axis_of_one_size(experts, backend, device):
+    check(np.random.default_rng(0), backend, device, experts, (2, 2, 2, 2, 2))
+
+
+@pytest.mark.parametrize("experts", ["class", "batch"])
+def test_logits_that_are_not_cosines(experts, backend, device):
+    check(np.random.default_rng(0), backend, device, experts, (1, 3, 4, 70, 70), reach=30)
+
+
+@needs_triton
+def test_the_kernel_marks_a_label_that_is_no_base_class(device):
+    base, novel, targets = (torch.rand(shape, device=device) for shape in [(2, 4, 3), (1, 2, 4, 2), (1, 2, 1, 2)])
+    losses = swapped_cross_entropy(base, novel, torch.tensor([-1, 2, 3], device=device), targets, 3, backend="triton")
+    assert losses[0, 0].isnan().tolist() == [True, False, True, False]

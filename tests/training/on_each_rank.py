@@ -1,0 +1,40 @@
+"""What test_distributed.py runs under torchrun, and in one process to compare: `on_each_rank.py FOLDER`."""
+
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import nn
+
+import comex_fast
+from comex_fast.method import encoders
+from comex_fast.training import feeds
+from comex_fast.training.setup import set_up
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from helpers import tiny
+
+
+def without_batch_norm(preprocessing):
+    """Each rank's batch-norm statistics are its own, and nothing else should differ."""
+    return encoders.Encoder(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten()), 144, preprocessing)
+
+
+def main(out):
+    config = tiny(out, noise=0.0, jitter_prob=0.5, base_lr=0.02, epochs=1)
+    with patch.dict(encoders.FROM_SCRATCH, convnet=without_batch_norm):
+        comex_fast.train(config)
+        with set_up(config) as (setup, _):
+            features = {}
+            for images, batch in (10, 3), (26, 6), (2, 3):
+                with patch.object(feeds, "_EMBEDDING_BATCH", batch):
+                    features[images] = setup.feed.features(np.arange(images))
+            torch.save(features, out / f"features-{setup.world.rank}.pt")
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    main(Path(sys.argv[1]))
+    torch.distributed.destroy_process_group()

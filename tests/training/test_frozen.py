@@ -1,0 +1,68 @@
+"""Pretrained encoders, from folders that the tests write, and their cached features."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import comex_fast
+from comex_fast import InputError
+from comex_fast.config import Preprocessing
+from comex_fast.hub import build_encoder
+from comex_fast.training.feeds import ImageFeed
+from helpers import assert_same_weights, photo, tiny, write_tree
+
+
+@pytest.fixture(scope="module")
+def dinov2(tmp_path_factory):
+    transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("dinov2")
+    config = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=4, image_size=32
+    )
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    transformers.BitImageProcessor(image_mean=[0.1, 0.2, 0.3], image_std=[0.5] * 3).save_pretrained(folder)
+    return str(folder)
+
+
+def test_a_hugging_face_encoder_brings_its_preprocessing(dinov2):
+    encoder = build_encoder(dinov2, Preprocessing(image_size=16))
+    assert encoder.preprocessing == Preprocessing(16, 1.0, "bicubic", (0.1, 0.2, 0.3), (0.5, 0.5, 0.5))
+    images = torch.randn(2, 3, 16, 16)
+    torch.testing.assert_close(encoder(images), encoder.network.model(images).last_hidden_state[:, 0])
+
+
+def test_a_timm_folder(tmp_path):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_vit")
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    encoder = build_encoder(str(tmp_path), Preprocessing(image_size=32))
+    assert (encoder.dim, encoder.preprocessing.mean) == (model.num_features, model.pretrained_cfg["mean"])
+    assert torch.equal(encoder.network.cls_token, model.cls_token)
+
+
+def test_a_folder_that_holds_no_encoder(tmp_path):
+    with pytest.raises(InputError, match="cannot use --encoder"):
+        build_encoder(str(tmp_path), Preprocessing())
+
+
+def test_features_are_computed_once_until_an_image_changes(dinov2, tmp_path, monkeypatch):
+    passes, embed = [], ImageFeed._embed
+    monkeypatch.setattr(
+        ImageFeed, "_embed", lambda self, rows, *rest: passes.append(len(rows)) or embed(self, rows, *rest)
+    )
+    settings = {"data_dir": write_tree(tmp_path / "data"), "encoder": dinov2, "frozen_views": 3, "image_size": 16}
+    settings |= {"num_base_classes": 2, "num_novel_classes": 2}
+
+    comex_fast.train(tiny(tmp_path / "first", **settings))
+    comex_fast.train(tiny(tmp_path / "cached", **settings))
+    comex_fast.train(
+        tiny(tmp_path / "other split", **settings | {"num_base_classes": 1, "num_novel_classes": 3, "seed": 1})
+    )
+    assert passes == [32, 24, 24, 24]
+    assert_same_weights(tmp_path / "first", tmp_path / "cached")
+    trained = load_file(tmp_path / "first/model.safetensors")
+    for name, tensor in build_encoder(dinov2, Preprocessing(16)).state_dict().items():
+        assert torch.equal(trained[f"encoder.{name}"], tensor)
+
+    photo(999).save(next((tmp_path / "data/test/ant").iterdir()))
+    comex_fast.train(tiny(tmp_path / "changed", **settings))
+    assert passes[4:] == [32]

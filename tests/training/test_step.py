@@ -1,0 +1,147 @@
+"""The step is one graph, never waits for the device, and means the same however it is accelerated."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import comex_kernels
+from comex_fast import InputError, preset
+from comex_fast.training import cuda_graph
+from comex_fast.training.phases import plan_phases
+from comex_fast.training.setup import set_up
+from conftest import needs_triton
+from helpers import tiny
+from op_counter import OpCounter
+
+EVERY_COLOUR = dict.fromkeys(["jitter_prob", "grey_prob", "blur_prob", "solarise_prob", "equalise_prob"], 0.5)
+SMALLEST = {"num_heads": 1, "batch_size": 8, "queue_size": 8, "noise": 0.0}
+
+
+def losses(config, steps=4, phase=1, prepare=lambda step: None):
+    with set_up(config) as (setup, _):
+        phase = plan_phases(setup.task, config, 1)[phase]
+        step, values = setup.step(phase), []
+        prepare(step)
+        for index, batch in enumerate(setup.feed.batches(phase.sampler.draws(0, steps), phase.image_size)):
+            step.learning_rate.fill_(0.01 * (1 + index))
+            step.totals.zero_()
+            step(batch)
+            values.append(float(step.totals[0]))
+    return values
+
+
+@pytest.mark.parametrize("phase", [0, 1], ids=["pretraining", "discovery"])
+def test_the_step_is_one_graph_that_is_compiled_once(phase, backend, device, tmp_path):
+    config = tiny(tmp_path, **SMALLEST, **EVERY_COLOUR, backend=backend, device=device.type, cuda_graph=False)
+    graphs = []
+
+    def count_graphs(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def compile_it(step):
+        torch.compiler.reset()
+        step.forward = torch.compile(step.learner, backend=count_graphs, fullgraph=True)
+
+    assert losses(config, 3, phase, compile_it) == pytest.approx(losses(config, 3, phase), rel=1e-3)
+    assert len(graphs) == 1
+
+
+def test_inductor_gives_the_eager_losses(device, tmp_path):
+    config = tiny(tmp_path, **SMALLEST, device=device.type, cuda_graph=False)
+    assert losses(config.with_settings(compile=True)) == pytest.approx(losses(config), rel=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_follows_fp32(precision, device, tmp_path):
+    config, steps = tiny(tmp_path, **SMALLEST, device=device.type), []
+    mixed = losses(config.with_settings(precision=precision), 12, prepare=steps.append)
+    assert mixed[0] == pytest.approx(losses(config, 1)[0], rel=0.02)
+    assert steps[0].scaler.is_enabled() == (precision == "fp16")
+    assert all(buffer.isfinite().all() for buffer in steps[0].momenta)
+    assert steps[0].momenta[0].any(), "the scaler skipped every step"
+
+
+def test_the_step_never_waits_for_the_device(backend, device, tmp_path):
+    config = tiny(
+        tmp_path, **SMALLEST, **EVERY_COLOUR, backend=backend, device=device.type, cuda_graph=False, precision="bf16"
+    )
+    with set_up(config) as (setup, _):
+        phase = plan_phases(setup.task, config, 1)[1]
+        step, batch = setup.step(phase), next(setup.feed.batches(phase.sampler.draws(0, 1), phase.image_size))
+    with OpCounter() as counter:
+        step(batch)
+    assert (counter.waits, counter.work["_fused_sgd_"]) == (0, 1)
+    # Fake tensors have no values, so this also fails on any shape or branch that depends on one.
+    with FakeTensorMode(allow_non_fake_inputs=True) as fake, setup.runtime.autocast():
+        assert step.learner(*map(fake.from_tensor, batch))[0].dtype == torch.float32
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_cuda_graph_gives_the_eager_losses(precision, tmp_path):
+    config = tiny(tmp_path, **SMALLEST, device="cuda", precision=precision)
+    assert losses(config, 9) == pytest.approx(losses(config.with_settings(cuda_graph=False), 9), rel=1e-2)
+
+
+def test_a_graph_runs_each_batch_once_and_is_captured_again_for_a_new_shape(monkeypatch):
+    """With a stand-in for CUDA: capturing runs nothing, and a replay reads the tensors that were captured."""
+    seen, captures = [], []
+
+    class Stream:
+        def __init__(self, *_): ...
+        def wait_stream(self, _): ...
+
+    def capture(self):
+        inputs = self.inputs
+        captures.append(inputs)
+        return type("Graph", (), {"replay": lambda _: self.update(inputs)})()
+
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", Stream)
+    monkeypatch.setattr(torch.cuda, "stream", lambda _: torch.enable_grad())
+    monkeypatch.setattr(cuda_graph.Graphed, "_capture", capture)
+    graphed = cuda_graph.Graphed(lambda batch: seen.append(batch[0].tolist()), torch.device("cpu"))
+    batches = [[number] * (1 + number // 6) for number in range(12)]
+    for batch in batches:
+        graphed([torch.tensor(batch)])
+    assert (seen, len(captures)) == (batches, 2)
+
+
+@needs_triton
+@pytest.mark.parametrize("fault", ["result", "gradient", "build"])
+def test_a_faulty_kernel_is_replaced_under_auto_and_refused_under_triton(fault, device, tmp_path, monkeypatch, caplog):
+    working = comex_kernels.fused.queue_aggregate
+
+    def faulty(*args):
+        if fault == "build":
+            raise RuntimeError("out of resource: shared memory")
+        out = working(*args)
+        return 1.1 * out if fault == "result" else 1.1 * out - 0.1 * out.detach()
+
+    monkeypatch.setattr(comex_kernels.fused, "queue_aggregate", faulty)
+    config = tiny(tmp_path, **SMALLEST, device=device.type)
+    with set_up(config) as (setup, _):
+        phase = plan_phases(setup.task, config, 1)[1]
+        setup.runtime = replace(setup.runtime, backend="triton")  # What auto means on a GPU.
+        setup.check_kernels(phase)
+        assert setup.replaced_kernels == {"queue_aggregate": "torch"}
+        assert "The queue_aggregate kernel" in caplog.text
+        ops = setup.step(phase).learner.objective.ops
+        assert (ops.queue_aggregate.keywords, ops.sinkhorn.keywords) == ({"backend": "torch"}, {"backend": "triton"})
+
+        setup.config = config.with_settings(backend="triton")
+        with pytest.raises(InputError, match=r"the queue_aggregate kernel (differs|would not run)"):
+            setup.check_kernels(phase)
+
+
+def test_the_schedule():
+    with set_up(tiny("unused")) as (setup, _):
+        _, phase = plan_phases(setup.task, preset("imagenet-a", start_size=128), 1)
+    rates = [phase.learning_rate(epoch) for epoch in range(60)]
+    assert rates[:6] == pytest.approx([0.001, 0.05075, 0.1005, 0.15025, 0.2, 0.2])
+    assert (rates[32] + rates[33]) / 2 == pytest.approx(0.1005)
+    assert 0.001 < rates[-1] < 0.0012
+    assert [phase.image_size(epoch) for epoch in range(60)] == [128] * 30 + [176] * 18 + [224] * 12
