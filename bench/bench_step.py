@@ -1,7 +1,8 @@
 """cifar100-50 at batch 256: the heads and objective alone, then the whole step, with each optimisation in turn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from comex_fast.method.encoders import resnet18
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
 from comex_fast.method.ops import Ops
-from comex_fast.training.cuda_graph import WARM_UP_CALLS, Graphed
+from comex_fast.training.cuda_graph import WARM_UP_CALLS, Graphed, Update
 from comex_fast.training.feeds import Embedder
 from comex_fast.training.runtime import Runtime, best_precision
 from comex_fast.training.step import Step
@@ -91,7 +92,7 @@ def test_heads(benchmark: Any, case: str) -> None:
             loss = forward(features, labels).loss
         torch.autograd.grad(loss, [features, *objective.parameters()])
 
-    run: Callable[[Sequence[Tensor]], None] = Graphed(update, DEVICE) if runtime.cuda_graph else update
+    run: Update = partial(Graphed(DEVICE), update) if runtime.cuda_graph else update
     batch = [torch.randn(2, ROWS, DIM, device=DEVICE, dtype=runtime.dtype)]
     measure(benchmark, "heads and objective", case, lambda: run(batch), max(2, WARM_UP), memory=not runtime.cuda_graph)
 

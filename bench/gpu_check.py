@@ -5,11 +5,13 @@ that are not timed run side by side. Parts that need DALI skip themselves where 
 """
 
 import argparse
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +23,25 @@ from comex_fast.training.runtime import hardware_name
 
 ROOT = Path(__file__).parent.parent
 _CHECKS_SHARE = 0.35
+_GRACE_SECONDS = 5
 _PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 
 
 def run_part(arguments: list[str], deadline: float, result: Path | None = None) -> dict[str, Any]:
     began = time.monotonic()
+    if deadline <= began:
+        return {"status": "timed out", "seconds": 0}
     with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, stdout=output, stderr=output)
         try:
-            run = subprocess.run(
-                [sys.executable, *arguments], cwd=ROOT, stdout=output, stderr=output, timeout=deadline - began
-            )
-            status = "passed" if run.returncode == 0 else "failed"
+            status = "passed" if process.wait(deadline - began) == 0 else "failed"
         except subprocess.TimeoutExpired:
             status = "timed out"
+            process.send_signal(signal.SIGINT)  # pytest then reports and saves what has finished.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_SECONDS)
+            process.kill()
+            process.wait()
         output.seek(0)
         part = {"status": status, "seconds": round(time.monotonic() - began, 1), "output": output.read()[-6000:]}
     return part | ({"result": read_json(result)} if result and result.exists() and result.stat().st_size else {})
@@ -77,12 +85,17 @@ def main() -> int:
         for name, future in running.items():
             record(name, future.result())
 
-        suites = {"step": ["-k", "bench_step"], "ops": ["-k", "not bench_step and not bench_loading"]}
+        suites = {
+            "ops": ["-k", "not bench_step and not bench_loading"],
+            "heads": ["-k", "test_heads or test_baseline_heads"],
+            "step": ["-k", "test_step or test_baseline_step"],
+        }
         if arguments.jpegs:
             suites["loading"] = ["-k", "bench_loading", "--jpegs", str(arguments.jpegs.absolute())]
-        for name, options in suites.items():
+        for index, (name, options) in enumerate(suites.items()):
+            deadline = time.monotonic() + (began + seconds - time.monotonic()) / (len(suites) - index)
             path = scratch / f"{name}.json"
-            part = run_part([*_PYTEST, "bench", *options, f"--benchmark-json={path}"], began + seconds, path)
+            part = run_part([*_PYTEST, "bench", *options, f"--benchmark-json={path}"], deadline, path)
             if "result" in part:
                 part["result"] = {
                     group: [{key: value for key, value in case.items() if key != "data"} for case in cases]

@@ -36,7 +36,7 @@ def measure_op(
     if case == "Triton" and not ON_GPU:
         pytest.skip("the interpreter's time says nothing about speed")
     plain = partial(op, backend="torch")
-    ours = {
+    ours: dict[str, Op] = {
         "torch": plain,
         "torch, compiled": torch.compile(plain, fullgraph=True, dynamic=False),
         "Triton": partial(op, backend="triton"),

@@ -82,6 +82,8 @@ class Architecture:
     """resnet18, smallnet or convnet from scratch; or pretrained, by a torchvision/, timm/ or Hugging Face name."""
     frozen_views: int = 0
     """If not 0, freeze the encoder and train on this many cached views of each image."""
+    whiten: bool = False
+    """Damp the directions in which a frozen encoder's features vary within the base classes."""
     pretrained: str | None = None
     """Skip pretraining and start from this run folder, or from a ComEx or UNO .cp file."""
     hidden_dim: int = 2048
@@ -110,6 +112,10 @@ class Objective:
     """IIC's term that pushes base and novel rows apart. Its paper has 0.05, and 0.02 for cifar100-20."""
     intra_class_weight: float = 0.0
     """IIC's term that pulls a row's views together. Its paper has 0.01."""
+    neighbours: int = 0
+    """With a frozen encoder, take a novel row's second view from one of its nearest images, of this many."""
+    graph_start: bool = False
+    """Start the novel prototypes from a spectral clustering of the features, instead of at random."""
     class_prior: bool = False
     """Estimate the novel classes' sizes as BYOP does, instead of taking them to be equal."""
 
@@ -120,6 +126,8 @@ class Prediction:
 
     batch_expert_weight: float = 1.0
     """Weight of the batch experts beside the class experts."""
+    calibrate: bool = False
+    """Predict with a linear classifier fitted to the base labels and the discovered clusters."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torchvision
@@ -41,8 +41,8 @@ def build_encoder(name: str, preprocessing: Preprocessing) -> Encoder:
         raise
     except Exception as error:  # Three libraries and their HTTP clients share no narrower base class.
         raise InputError(f"cannot use --encoder {name} at {preprocessing.image_size} px: {error}") from error
-    mean, std, interpolation = own
-    interpolation = "bicubic" if interpolation == "bicubic" else "bilinear"
+    mean, std, resampling = own
+    interpolation: Literal["bilinear", "bicubic"] = "bicubic" if resampling == "bicubic" else "bilinear"
     return Encoder(network, dim, replace(preprocessing, mean=tuple(mean), std=tuple(std), interpolation=interpolation))
 
 

@@ -20,7 +20,7 @@ _RANGES: dict[tuple[float, float], str] = {
     (_TINY, 1): "centre_crop min_area small_area base_share",
     (0, math.inf): "pad rotate jitter noise small_crops frozen_views reg_weight batch_expert_weight pretrain_epochs "
     "epochs warmup_epochs min_lr pretrain_weight_decay weight_decay cache_gb checkpoint_minutes "
-    "inter_class_weight intra_class_weight",
+    "inter_class_weight intra_class_weight neighbours",
     (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr",
     (1, math.inf): "train_per_class test_per_class hidden_dim proj_dim num_heads overcluster_factor sinkhorn_iters "
     "workers prefetch log_every",
@@ -58,6 +58,8 @@ def check(config: Config) -> None:
         ),
         "--inter-class-weight and --intra-class-weight need the class experts": not architecture.class_experts
         and (config.objective.inter_class_weight or config.objective.intra_class_weight),
+        "--whiten and --neighbours need --frozen-views; use --no-whiten --neighbours 0": not architecture.frozen_views
+        and (architecture.whiten or config.objective.neighbours),
         "the hue of --jitter must be at most 0.5": augmentation.jitter[3] > 0.5,
         "--small-area must give the smaller area first": augmentation.small_area[0] > augmentation.small_area[1],
         "--start-size must not exceed --image-size": (config.schedule.start_size or 0) > size,

@@ -95,13 +95,16 @@ _UNO_V2_IMAGENET = _UNO_V2 | {
     "small_area": (0.08, 0.5),
     "small_probs": (0.8, 0.2, 0.5, 0.0, 0.0),
 }
-_BEST: Settings = {"reg_weight": 0.1}
+_BEST: Settings = {"reg_weight": 0.1, "calibrate": True}
+_BEST_FROZEN = _BEST | {"whiten": True, "neighbours": 10, "graph_start": True}
+# Starting from good clusters, small heads and half the epochs are enough.
+_BEST_FROZEN |= {"hidden_dim": 512, "proj_dim": 128, "epochs": 10}
 _IMAGENETS = [name for name in PRESETS if name.startswith("imagenet")]
 
 # What each recipe changes, for the presets that have it.
 RECIPES: dict[str, dict[str, Settings]] = {
     "paper": {name: {} for name in PRESETS},
-    "best": dict.fromkeys(PRESETS, _BEST),
+    "best": dict.fromkeys(PRESETS, _BEST) | {"frozen": _BEST_FROZEN},
     "uno-v2": {
         "small": _UNO_V2_SMALL_IMAGES,
         "cifar10": _UNO_V2_CIFAR | {"overcluster_factor": 10},

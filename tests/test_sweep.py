@@ -10,6 +10,7 @@ from comex_fast.cli import main
 from comex_fast.jobs.sweep import variants
 from comex_fast.results.published import published
 from comex_fast.results.summary import Row, write_summary
+from comex_fast.results.table import PROTOCOLS
 from helpers import tiny_flags
 
 
@@ -79,9 +80,7 @@ def test_the_ablation_is_the_papers_nine_rows():
 
 
 def test_published_figures_stand_beside_ours_only_for_the_papers_presets(tmp_path):
-    metrics = {name: {} for name in ("task_agnostic", "task_agnostic_official", "nmi", "ari", "kmeans")} | {
-        "task_aware": {"novel_train": 50.0}
-    }
+    metrics = {name: {} for name in PROTOCOLS} | {"task_aware": {"novel_train": 50.0}}
     assert "50.0 (92.6)" in write_summary(
         [Row("default", [metrics], published(preset("cifar10", method="uno"), "default"))], tmp_path
     )

@@ -44,14 +44,14 @@ def test_the_default_command_discovers_the_digits(tmp_path):
 
 def test_novel_labels_and_test_images_never_steer_training(tmp_path):
     data = write_tree(tmp_path / "data")
-    comex_fast.train(tiny(tmp_path / "first", data_dir=data, **TWO_AND_TWO))
+    comex_fast.train(tiny(tmp_path / "first", data_dir=data, calibrate=True, **TWO_AND_TWO))
 
     novel = sorted([*(data / "train/cat").iterdir(), *(data / "train/dog").iterdir()])
     for path, folder in zip(novel, np.random.default_rng(0).permutation(["cat", "dog"] * 6), strict=True):
         path.rename(data / "train" / folder / path.name)
     for path in data.glob("test/*/*"):
         photo(999).save(path)
-    comex_fast.train(tiny(tmp_path / "second", data_dir=data, **TWO_AND_TWO))
+    comex_fast.train(tiny(tmp_path / "second", data_dir=data, calibrate=True, **TWO_AND_TWO))
 
     assert not all(path.exists() for path in novel)
     assert_same_weights(tmp_path / "first", tmp_path / "second")

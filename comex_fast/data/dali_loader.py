@@ -125,10 +125,10 @@ class DaliLoader(DecodingLoader[Tensor | np.ndarray]):
     def _pipeline(self, sizes: list[int], batch_size: int, decode: bool) -> Pipeline:
         slot = "from_files" if decode else "from_pictures"
         built_for, pipeline = getattr(self.local, slot, (None, None))
-        if built_for != sizes or pipeline.max_batch_size < batch_size:
+        if pipeline is None or built_for != sizes or pipeline.max_batch_size < batch_size:
             threads = max(1, self.workers // self.prefetch)
             pipeline = Pipeline(batch_size, threads, self.device.index if self.on_gpu else None, prefetch_queue_depth=1)
-            options = {"interpolation": self.interpolation, "hw_decoder_load": self.hw_decoder_load}
+            options: dict[str, Any] = {"interpolation": self.interpolation, "hw_decoder_load": self.hw_decoder_load}
             setattr(self.local, slot, (sizes, pipeline))
             define_graph(pipeline, sizes, decode=decode, on_gpu=self.on_gpu, **options).build()
         return pipeline

@@ -5,7 +5,7 @@ from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 # Pillow reports a malformed file through any of these.
@@ -54,7 +54,7 @@ def probe(path: str) -> tuple[int, int, Kind]:
         return 0, 0, Kind.DAMAGED
 
 
-def _is_plain(image: Image.Image) -> bool:
+def _is_plain(image: ImageFile.ImageFile) -> bool:
     if image.mode not in ("RGB", "L") or image.has_transparency_data:
         return False
     if image.format == "PNG":  # 16-bit colour also has mode RGB, and asking a PNG for its EXIF decodes it.

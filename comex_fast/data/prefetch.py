@@ -3,14 +3,16 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from typing import TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 Request = TypeVar("Request")
+_submitted: WeakSet[Future[list[Tensor]]] = WeakSet()
 
 
 def prefetched(
@@ -41,10 +43,16 @@ def prefetched(
         pending: deque[Future[list[Tensor]]] = deque()
         for request in requests:
             pending.append(pool.submit(work, request))
+            _submitted.add(pending[-1])
             if len(pending) > depth:
                 yield hand_over(pending.popleft())
         while pending:
             yield hand_over(pending.popleft())
+
+
+def finish_loading() -> None:
+    """Wait for the requests under way. No more start until the next batch is asked for."""
+    wait(list(_submitted))
 
 
 @cache

@@ -40,8 +40,8 @@ def write_results(setup: Setup, truth: Truth, run: RunFolder) -> Metrics:
         return {}
 
     train_read, test_read = (~np.isin(rows, list(feed.damaged)) for rows in (task.novel, truth.test))
-    train = Predictions.of(model, features[0][train_read], setup.config)
-    test = Predictions.of(model, features[1][test_read], setup.config)
+    train = Predictions.of(model, features[0], setup.config).take(train_read)
+    test = Predictions.of(model, features[1], setup.config).take(test_read)
     kmeans = read_tensors(run.kmeans)["clusters"].numpy()[train_read]
     num_base, head = len(task.base_names), model.best_head
     metrics = score(train, truth.novel_labels[train_read], test, truth.test_labels[test_read], kmeans, num_base, head)

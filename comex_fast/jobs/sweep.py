@@ -45,7 +45,7 @@ class Variant:
     settings: Settings
 
 
-def variants(config: Config, ablation: bool, grid: dict[str, Sequence[Any]]) -> list[Variant]:
+def variants(config: Config, ablation: bool, grid: dict[str, list[Any]]) -> list[Variant]:
     """Each row of the ablation, if asked for, with each combination of the grid's values."""
     rows = [Variant(row, _ablated(config, row.split("+"))) for row in ABLATION] if ablation else [Variant("", {})]
     points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]

@@ -8,6 +8,7 @@ import torch
 from comex_fast.config import Config
 from comex_fast.errors import import_extra
 from comex_fast.jobs.evaluation import write_results
+from comex_fast.jobs.fitting import calibrate, fit_whitening, start_from_graph
 from comex_fast.results.metrics import Metrics, kmeans_clusters
 from comex_fast.run_folder import RunFolder, read_tensors, write_tensors
 from comex_fast.training.loop import fit
@@ -71,6 +72,7 @@ def _prepare(setup: Setup, run: RunFolder) -> tuple[Phase, Phase]:
 
 
 def _pretrain(setup: Setup, run: RunFolder, phase: Phase) -> None:
+    fit_whitening(setup)
     if all(setup.world.gather(run.pretrained.exists())):
         setup.model.load_state_dict(read_tensors(run.pretrained), strict=False)
         return
@@ -89,7 +91,9 @@ def _discover(setup: Setup, run: RunFolder, phase: Phase) -> None:
             clusters = kmeans_clusters(features, config.data.num_novel_classes, config.schedule.seed)
             write_tensors(run.kmeans, {"clusters": torch.from_numpy(clusters)})
         world.barrier()
+    start_from_graph(setup)
     if phase.epochs:
         model.head_losses.copy_(fit(phase, setup.step(phase), feed, run, config, world))
+    calibrate(setup)
     if world.is_first:
         write_tensors(run.model, model.state_dict())

@@ -22,7 +22,7 @@ class Encoder(nn.Module):
         return self.network(images)
 
     def channels_last(self) -> Self:
-        return self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self.to(memory_format=torch.channels_last)
 
 
 def resnet18(preprocessing: Preprocessing) -> Encoder:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, one_hot
 
 from comex_fast.config import Architecture
 from comex_fast.method.ops import Ops
@@ -59,6 +59,18 @@ class Experts(nn.Module):
             [Logits(pair.get("class"), pair.get("batch")) for pair in pairs],
             projections.view(len(self.clusters), len(self.kinds), self.num_heads, *views, -1),
         )
+
+    @torch.no_grad()
+    def start_from(self, features: Tensor, clusterings: list[Tensor]) -> None:
+        """Point each novel prototype at its cluster's centre. features [N, D]; [H, N] for each granularity."""
+        projections = normalize(self.projectors.train()(features, 1), dim=-1)
+        centred = (projections - projections.mean(1, keepdim=True)).split(self.num_heads)
+        for index, (prototypes, rows) in enumerate(zip(self.novel, centred, strict=True)):
+            granularity = index // len(self.kinds)
+            members = one_hot(clusterings[granularity], self.clusters[granularity]).to(rows)
+            centres, own = members.mT @ rows, prototypes[:, -self.clusters[granularity] :]
+            # An empty cluster, or one that holds every row, has no direction and keeps its random one.
+            own.copy_(torch.where(centres.norm(dim=-1, keepdim=True) > 1e-3, normalize(centres, dim=-1), own))
 
     @torch.no_grad()
     def normalise_prototypes(self) -> None:

@@ -61,7 +61,10 @@ def _score_head(
             all=(base_right + novel_right, len(test_labels)),
         )
 
-    called_novel = novel.agnostic[head] >= num_base  # A novel image that is called a base class is an error.
+    def agnostic(base_answers: np.ndarray, novel_answers: np.ndarray) -> dict[str, float]:
+        called_novel = novel_answers >= num_base  # A novel image that is called a base class is an error.
+        return overall(base_answers, matched(novel_answers[called_novel], novel_labels[called_novel]))
+
     clusterings = {
         "novel_train": (train.as_novel[head], train_labels),
         "novel_test": (novel.as_novel[head], novel_labels),
@@ -72,9 +75,8 @@ def _score_head(
             **{name: (matched(*pair), len(pair[1])) for name, pair in clusterings.items()},
             base_test=(int((base.as_base[head] == base_labels).sum()), len(base_labels)),
         ),
-        "task_agnostic": overall(
-            base.agnostic[head], matched(novel.agnostic[head][called_novel], novel_labels[called_novel])
-        ),
+        "task_agnostic": agnostic(base.agnostic[head], novel.agnostic[head]),
+        "task_agnostic_uncalibrated": agnostic(base.summed[head], novel.summed[head]),
         "task_agnostic_official": overall(
             base.official_if_base[head], matched(novel.official_if_novel[head], novel_labels)
         ),

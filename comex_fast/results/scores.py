@@ -1,6 +1,5 @@
 """The experts' logits in evaluation, and the sums of them that predictions use."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,8 +8,6 @@ from torch import Tensor
 
 from comex_fast.method.experts import Experts
 from comex_fast.method.ops import Ops
-
-_CHUNK = 1024
 
 
 @dataclass(frozen=True)
@@ -43,11 +40,3 @@ class Scores:
         joint = torch.cat([base_class.expand(heads, -1, -1), novel_class], -1) + base_batch + novel_batch
         own_base, own_novel = base_batch[:, :cb], novel_batch[..., cb:]
         return cls(base_class + own_base, novel_class + own_novel, joint, own_base, own_novel)
-
-
-@torch.no_grad()
-def each_chunk(experts: Experts, features: Tensor, batch_weight: float) -> Iterator[Scores]:
-    """Scores for a few images at a time, because those of all ImageNet would not fit."""
-    device = experts.base_class.device
-    for chunk in features.split(_CHUNK):
-        yield Scores.of(experts, chunk.to(device), batch_weight)

@@ -16,6 +16,7 @@ _COLUMNS = {
     "task_agnostic.base": "Agnostic: base",
     "task_agnostic.novel": "novel",
     "task_agnostic.all": "all",
+    "task_agnostic_uncalibrated.all": "Uncalibrated: all",
     "task_agnostic_official.all": "Official way: all",
 }
 _PLOTTED = {"task_aware.novel_train": "task-aware, novel train", "task_agnostic.all": "task-agnostic, all"}

@@ -6,6 +6,7 @@ from typing import Any
 PROTOCOLS = {
     "task_aware": "task-aware",
     "task_agnostic": "task-agnostic",
+    "task_agnostic_uncalibrated": "task-agnostic, uncalibrated",
     "task_agnostic_official": "task-agnostic, official way",
     "nmi": "NMI",
     "ari": "ARI",
@@ -16,6 +17,8 @@ PROTOCOLS = {
 def results_table(metrics: dict[str, Any]) -> str:
     rows = []
     for protocol, title in PROTOCOLS.items():
+        if protocol == "task_agnostic_uncalibrated" and metrics[protocol] == metrics["task_agnostic"]:
+            continue
         for index, (name, value) in enumerate(metrics.get(protocol, {}).items()):
             mean = metrics["mean_over_heads"].get(protocol, {}).get(name)
             rows.append(

@@ -1,13 +1,16 @@
 """Replays a whole step, optimiser included, as one CUDA graph."""
 
+import gc
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from comex_fast.data.prefetch import finish_loading
 from comex_fast.errors import TrainingError
 
 WARM_UP_CALLS = 3
+Update = Callable[[Sequence[Tensor]], None]
 
 
 class Graphed:
@@ -17,14 +20,15 @@ class Graphed:
     state needs saving or restoring. `update` must keep its results in tensors that it changes in place.
     """
 
-    def __init__(self, update: Callable[[Sequence[Tensor]], None], device: torch.device) -> None:
-        self.update, self.device = update, device
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.stream = torch.cuda.Stream(device)
         self.inputs: list[Tensor] = []
         self.calls = 0
         self.graph: torch.cuda.CUDAGraph | None = None
 
-    def __call__(self, batch: Sequence[Tensor]) -> None:
+    def __call__(self, update: Update, batch: Sequence[Tensor]) -> None:
+        # `update` is not kept: a reference cycle with its owner would hold the graph's memory into the next phase.
         if [tensor.shape for tensor in batch] != [tensor.shape for tensor in self.inputs]:
             self.inputs, self.calls, self.graph = [torch.empty_like(tensor) for tensor in batch], 0, None
         for static, tensor in zip(self.inputs, batch, strict=True):
@@ -36,19 +40,22 @@ class Graphed:
             current = torch.cuda.current_stream(self.device)
             self.stream.wait_stream(current)
             with torch.cuda.stream(self.stream):
-                self.update(self.inputs)
+                update(self.inputs)
             current.wait_stream(self.stream)
             return
         if self.graph is None:
-            self.graph = self._capture()
+            self.graph = self._capture(update)
         self.graph.replay()
 
-    def _capture(self) -> torch.cuda.CUDAGraph:
+    def _capture(self, update: Update) -> torch.cuda.CUDAGraph:
+        # A loader that synchronises the device, or a collection that frees an old graph, would spoil the capture.
+        finish_loading()
+        gc.collect()
         graph = torch.cuda.CUDAGraph()
         try:
-            # Loading threads go on using CUDA meanwhile, which the default mode forbids.
+            # In the default mode, any CUDA call from one of DALI's own threads would spoil it too.
             with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
-                self.update(self.inputs)
+                update(self.inputs)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

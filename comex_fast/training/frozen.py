@@ -15,14 +15,15 @@ from comex_fast.data.images import Images
 from comex_fast.data.loader import upload
 from comex_fast.data.sampling import Draw
 from comex_fast.data.task import Task
+from comex_fast.method.graph import nearest
 from comex_fast.method.objective import LARGE_VIEWS
 from comex_fast.run_folder import read_tensors, write_tensors
 from comex_fast.training.feeds import Feed, ImageFeed
 
 
 class FrozenFeed(Feed):
-    def __init__(self, source: ImageFeed, task: Task, config: Config) -> None:
-        self.embedder, self.damaged = nn.Identity(), source.damaged
+    def __init__(self, source: ImageFeed, task: Task, config: Config, whitening: nn.Module) -> None:
+        self.embedder, self.damaged = whitening, source.damaged
         self.source, self.images, self.config = source, task.images, config
         self.weights = hashlib.sha256()
         for tensor in source.encoder.state_dict().values():
@@ -32,9 +33,19 @@ class FrozenFeed(Feed):
         training = np.concatenate([task.base, task.novel])
         views = [self._view(training, view) for view in range(config.architecture.frozen_views)]
         self.views = torch.stack(views).to(source.runtime.device)
+        self.partners = np.arange(len(task.images))[:, None]
+        """For each row, the rows that its second view may come from."""
 
     def keep(self, rows: np.ndarray) -> None:
-        """Every row's features are kept already."""
+        """Their features are kept already, so it remains to find their neighbours."""
+        if count := self.config.objective.neighbours:
+            device = self.views.device
+            steadied = self.embedder(self.plain[rows].to(device)) + self.embedder(
+                self.views[:, upload(rows, device)]
+            ).mean(0)
+            found = nearest(steadied, count, self.config.data.num_novel_classes)
+            self.partners = np.repeat(self.partners[:, :1], found.shape[1], 1)
+            self.partners[rows] = rows[found]
 
     def features(self, rows: np.ndarray) -> Tensor:
         return self.plain[rows]
@@ -43,10 +54,9 @@ class FrozenFeed(Feed):
         device, shard = self.views.device, self.source.world.shard
         for draw in draws:
             views = draw.rng.random((len(self.views), len(draw.rows))).argsort(0)[:LARGE_VIEWS]
-            yield [
-                upload(draw.labels, device),
-                self.views[upload(views[:, shard], device), upload(draw.rows[shard], device)],
-            ]
+            partners = self.partners[draw.rows, draw.rng.integers(self.partners.shape[1], size=len(draw.rows))]
+            views, rows = (upload(index[:, shard], device) for index in (views, np.stack([draw.rows, partners])))
+            yield [upload(draw.labels, device), self.views[views, rows]]
 
     def _view(self, rows: np.ndarray, view: int | None) -> Tensor:
         """[all images, D], filled at `rows`. View None is the unaugmented one."""

@@ -57,7 +57,9 @@ class Setup:
         config, encoder = self.config, self.model.encoder
         loader = build_loader(self.task.images, encoder.preprocessing, config.execution, self.runtime)
         images = ImageFeed(loader, encoder, config.augmentation, self.runtime, self.world)
-        return FrozenFeed(images, self.task, config) if config.architecture.frozen_views else images
+        return (
+            FrozenFeed(images, self.task, config, self.model.whitening) if config.architecture.frozen_views else images
+        )
 
     def check_kernels(self, phase: Phase) -> None:
         """Try the kernels at this phase's shapes, and replace or refuse those that fail."""

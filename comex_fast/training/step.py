@@ -57,10 +57,13 @@ class Step:
         """The summed loss, then each head's."""
 
         self.forward = _accelerate(self.learner, runtime, world)
-        self.run = Graphed(self._update, device) if runtime.cuda_graph else self._update
+        self.graphed = Graphed(device) if runtime.cuda_graph else None
 
     def __call__(self, batch: Sequence[Tensor]) -> None:
-        self.run(batch)
+        if self.graphed is None:
+            self._update(batch)
+        else:
+            self.graphed(self._update, batch)
 
     def _update(self, batch: Sequence[Tensor]) -> None:
         self.experts.normalise_prototypes()

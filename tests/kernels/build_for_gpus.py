@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -21,7 +22,6 @@ from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
 from comex_fast.method.ops import Ops
 from comex_kernels import backends, cosine_logits, queue_aggregate, sinkhorn
-from comex_kernels.fused import cosine, cross_entropy, queue, sinkhorn_knopp
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -76,12 +76,11 @@ def main(architecture, workloads):
     backends.why_not_triton = lambda _: None
     built = {}
 
-    def build(kernel, programs, *args, **options):
-        compiled = kernel.warmup(*args, grid=(programs,), **options)
+    def build(kernel, grid, *args, **options):
+        compiled = kernel.warmup(*args, grid=grid, **options)
         built[compiled.hash] = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}", compiled
 
-    for module in (cosine, cross_entropy, queue, sinkhorn_knopp):
-        module.launch = build
+    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(build, kernel, grid)
     for workload in workloads:
         name, precision = workload.split(":")
         library = {"large": (4096, 5000, 256, 3000), "ones": (1, 1, 1, 1)}

@@ -14,7 +14,7 @@ LABELS = np.array([0, 0, 1, 1, 2, 2, 3, 3, 3, 3])  # Two base classes, then two 
 
 def scored(*heads, head=0):
     answers = np.array(heads)
-    test = Predictions(answers, answers % 2, answers, np.ones(answers.shape), answers, answers)
+    test = Predictions(answers, answers % 2, answers, np.ones(answers.shape), answers, answers, answers)
     return score(test.take(LABELS >= 2), LABELS[4:], test, LABELS, np.array([0, 0, 0, 1, 1, 1]), 2, head)
 
 

@@ -1,5 +1,6 @@
 """Pretrained encoders, from folders that the tests write, and their cached features."""
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -7,9 +8,11 @@ from safetensors.torch import load_file
 import comex_fast
 from comex_fast import InputError
 from comex_fast.config import Preprocessing
+from comex_fast.data.sampling import Sampler
 from comex_fast.hub import build_encoder
 from comex_fast.training.feeds import ImageFeed
-from helpers import assert_same_weights, photo, tiny, write_tree
+from comex_fast.training.setup import set_up
+from helpers import TINY, assert_same_weights, photo, tiny, write_tree
 
 
 @pytest.fixture(scope="module")
@@ -66,3 +69,22 @@ def test_features_are_computed_once_until_an_image_changes(dinov2, tmp_path, mon
     photo(999).save(next((tmp_path / "data/test/ant").iterdir()))
     comex_fast.train(tiny(tmp_path / "changed", **settings))
     assert passes[4:] == [32]
+
+
+def test_the_best_recipe_resumes_exactly_and_pairs_novel_rows_with_neighbours(dinov2, tmp_path):
+    settings = TINY | {"data_dir": write_tree(tmp_path / "data"), "encoder": dinov2, "image_size": 16}
+    config = comex_fast.preset("frozen", **settings, num_base_classes=2, num_novel_classes=2, out=tmp_path / "run")
+    metrics = comex_fast.train(config)
+    finished = (tmp_path / "run/model.safetensors").read_bytes()
+    (tmp_path / "run/model.safetensors").unlink()
+    assert comex_fast.train(config) == comex_fast.evaluate(tmp_path / "run", device="cpu", precision="fp32") == metrics
+    assert (tmp_path / "run/model.safetensors").read_bytes() == finished
+
+    with set_up(config) as (setup, _):
+        feed, task = setup.feed, setup.task
+        feed.keep(task.novel)
+        draw = next(Sampler.for_discovery(task, config.schedule, 1).draws(0, 1))
+        _, views = next(feed.batches([draw], int))
+    sources = np.array([[int((feed.views == row).all(-1).any(0).nonzero()) for row in view] for view in views])
+    assert sources[0].tolist() == draw.rows.tolist() and sources[1, :12].tolist() == draw.rows[:12].tolist()
+    assert set(sources[1, 12:]) <= set(task.novel) and sources[1, 12:].tolist() != draw.rows[12:].tolist()

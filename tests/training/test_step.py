@@ -19,6 +19,13 @@ EVERY_COLOUR = dict.fromkeys(["jitter_prob", "grey_prob", "blur_prob", "solarise
 SMALLEST = {"num_heads": 1, "batch_size": 8, "queue_size": 8, "noise": 0.0}
 
 
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    """By default cuDNN rounds float32 to TF32 and may sum in any order."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
 def losses(config, steps=4, phase=1, prepare=lambda step: None):
     with set_up(config) as (setup, _):
         phase = plan_phases(setup.task, config, 1)[phase]
@@ -94,19 +101,19 @@ def test_a_graph_runs_each_batch_once_and_is_captured_again_for_a_new_shape(monk
         def __init__(self, *_): ...
         def wait_stream(self, _): ...
 
-    def capture(self):
+    def capture(self, update):
         inputs = self.inputs
         captures.append(inputs)
-        return type("Graph", (), {"replay": lambda _: self.update(inputs)})()
+        return type("Graph", (), {"replay": lambda _: update(inputs)})()
 
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
     monkeypatch.setattr(torch.cuda, "current_stream", Stream)
     monkeypatch.setattr(torch.cuda, "stream", lambda _: torch.enable_grad())
     monkeypatch.setattr(cuda_graph.Graphed, "_capture", capture)
-    graphed = cuda_graph.Graphed(lambda batch: seen.append(batch[0].tolist()), torch.device("cpu"))
+    graphed = cuda_graph.Graphed(torch.device("cpu"))
     batches = [[number] * (1 + number // 6) for number in range(12)]
     for batch in batches:
-        graphed([torch.tensor(batch)])
+        graphed(lambda inputs: seen.append(inputs[0].tolist()), [torch.tensor(batch)])
     assert (seen, len(captures)) == (batches, 2)
 
 

@@ -119,7 +119,7 @@ def forward(feats: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
     block_n, block_c = block(n, 32), block(c, 64)
     launch(
         _forward_kernel, norms.numel() // n * triton.cdiv(n, block_n) * triton.cdiv(c, block_c),
-        *matrices(feats), *matrices(prototypes), logits, norms, n, c, d, dot_precision(feats, prototypes),
+        *matrices(feats), *matrices(prototypes), logits, norms, n, c, d, dot_precision(feats),
         block_n, block_c, BLOCK_D=block(d, 32), num_warps=4, num_stages=3,
     )  # fmt: skip
     return logits, norms
@@ -139,7 +139,7 @@ def backward(grad: Tensor, feats: Tensor, prototypes: Tensor, logits: Tensor, no
     launch(
         _backward_kernel, prototype_programs + columns * triton.cdiv(n, block_n),
         *matrices(grad), *matrices(feats), *matrices(prototypes), logits, norms, feats_grad, prototypes_grad,
-        prototype_programs, n, c, d, dot_precision(feats, prototypes), block_n, block_c, block_d,
+        prototype_programs, n, c, d, dot_precision(feats), block_n, block_c, block_d,
         num_warps=4, num_stages=3,
     )  # fmt: skip
     return feats_grad, prototypes_grad

@@ -12,10 +12,11 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument, whichever device is current.
 
-    Grids have one axis, because CUDA limits the other two to 65,535 programs.
+    Grids have one axis, because CUDA limits the other two to 65,535 programs. Without `maxnreg`, ptxas spills
+    registers to fit more programs on a multiprocessor, which these small grids have no use for.
     """
     with torch.cuda.device_of(args[0]):
-        kernel[(programs,)](*args, **options)
+        kernel[(programs,)](*args, **options, maxnreg=255)
 
 
 def block(size: int, most: int, least: int = 16) -> int:
@@ -31,15 +32,13 @@ def architecture(tensor: Tensor) -> int:
     return 10 * major + minor
 
 
-def dot_precision(*operands: Tensor) -> str:
-    """How `tiles.dot` multiplies these tensors.
+def dot_precision(tensor: Tensor) -> str:
+    """How `tiles.dot` multiplies float32 tiles on this tensor's device.
 
-    TF32 holds half-precision values exactly. For float32, three TF32 products give float32's accuracy and still use
-    tensor cores, which have no TF32 before sm_80.
+    Three TF32 products give float32's accuracy and still use tensor cores, which have no TF32 before sm_80. One would
+    not do even for half-precision inputs: the gradients subtract nearly equal terms.
     """
-    if architecture(operands[0]) < 80:
-        return "ieee"
-    return "tf32x3" if any(operand.dtype == torch.float32 for operand in operands) else "tf32"
+    return "tf32x3" if architecture(tensor) >= 80 else "ieee"
 
 
 def matrices(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:

@@ -180,7 +180,7 @@ def forward(
     launch(
         _forward_kernel, log_sums.numel() // n * triton.cdiv(n, BLOCK_N),
         *matrices(feats), *matrices(queue_feats), *matrices(queue_targets), *own, ready, out, neighbours, log_sums,
-        1 / temperature, alpha, 1 / sharp, n, q, d, k, dot_precision(feats, queue_feats, queue_targets),
+        1 / temperature, alpha, 1 / sharp, n, q, d, k, dot_precision(feats),
         BLOCK_N, BLOCK_Q=block(q, min(64, 8192 // block_k)), BLOCK_D=block(d, 64), BLOCK_K=block_k,
         num_warps=8, num_stages=2,
     )  # fmt: skip
@@ -211,7 +211,7 @@ def backward(
     launch(
         _feats_grad_kernel, row_blocks * triton.cdiv(d, block_out),
         *matrices(grad), *matrices(feats), *matrices(queue_feats), *matrices(queue_targets),
-        neighbours, log_sums, feats_grad, 1 / temperature, n, q, d, k, dot_precision(feats, queue_feats, queue_targets),
+        neighbours, log_sums, feats_grad, 1 / temperature, n, q, d, k, dot_precision(feats),
         BLOCK_N, BLOCK_Q=block(q, 64), BLOCK_D=block(d, 32), BLOCK_K=block(k, 32), BLOCK_OUT=block_out,
         num_warps=8, num_stages=2,
     )  # fmt: skip

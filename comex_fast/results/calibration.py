@@ -1,0 +1,39 @@
+"""One classifier for all classes, in place of the experts' summed logits, which lean towards the novel ones.
+
+It is a logistic regression on the training images' unit features: base images with their labels, and novel images
+with the clusters that discovery gave them.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, linear, normalize
+
+_MOST_IMAGES = 100_000
+_PENALTY = 0.05
+_ITERATIONS = 60
+# Unit features need large weights, and L-BFGS reaches them sooner when it works on a tenth of their size.
+_SCALE = 10.0
+
+
+def choose_images(base: int, novel: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Positions in the two sets: all of them, or a sample that keeps the sets' proportion."""
+    chosen = np.sort(np.random.default_rng(seed).permutation(base + novel)[:_MOST_IMAGES])
+    return chosen[chosen < base], chosen[chosen >= base] - base
+
+
+def fit_readout(readout: nn.Linear, features: Tensor, labels: Tensor) -> None:
+    """features [N, D], labels [N] over base classes and then clusters"""
+    inputs, labels = normalize(features.to(readout.weight), dim=-1), labels.to(readout.weight.device)
+    weight, bias = (torch.zeros_like(parameter, requires_grad=True) for parameter in (readout.weight, readout.bias))
+    optimiser = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+
+    def objective() -> Tensor:
+        optimiser.zero_grad()
+        penalty = _PENALTY * (_SCALE * weight).square().sum() / len(labels)
+        loss = cross_entropy(linear(inputs, _SCALE * weight, bias), labels) + penalty
+        loss.backward()
+        return loss
+
+    optimiser.step(objective)
+    readout.load_state_dict({"weight": _SCALE * weight.detach(), "bias": bias.detach()})
