@@ -88,10 +88,11 @@ def test_baseline(benchmark: Any, originals: Path, tmp_path: Path) -> None:
 @pytest.mark.parametrize(
     ("case", "loader", "cached", "prepared"),
     [
-        ("torch loader, novel cache", "torch", True, False),
         ("DALI", "dali", False, False),
         ("DALI, novel cache", "dali", True, False),
         ("DALI, novel cache, prepared copy", "dali", True, True),
+        ("torch loader, novel cache", "torch", True, False),
+        ("torch loader, novel cache, prepared copy", "torch", True, True),
     ],
 )
 def test_loader(

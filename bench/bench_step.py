@@ -123,7 +123,7 @@ def test_step(benchmark: Any, case: str) -> None:
     (objective, labels), encoder = our_heads(runtime), resnet18(CONFIG.preprocessing).channels_last()
     step = Step(Embedder(encoder, [CONFIG.augmentation]), objective, runtime, World(), 0.9, 1.5e-4)
     step.learning_rate.fill_(0.01)
-    crops = torch.randint(256, (2, ROWS, 3, 32, 32), dtype=torch.uint8, device=DEVICE)
+    crops = torch.randint(256, (2, ROWS, 32, 32, 3), dtype=torch.uint8, device=DEVICE).movedim(-1, 2)
     batch = [labels, crops, upload(draw_colours(np.random.default_rng(0), 2, ROWS, CONFIG.augmentation), DEVICE)]
     measure(benchmark, "whole step", case, lambda: step(batch), WARM_UP, memory=not runtime.cuda_graph)
     assert step.totals.isfinite().all()

@@ -3,10 +3,13 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from comex_fast import limits
 from comex_fast.config import Config
+
+if TYPE_CHECKING:
+    from comex_fast.results.classifier import Classifier
 
 
 def train(config: Config) -> dict[str, Any]:
@@ -25,6 +28,13 @@ def evaluate(run: str | Path, **settings: Any) -> dict[str, Any]:
     from comex_fast.jobs.evaluation import evaluate
 
     return evaluate(run, **settings)
+
+
+def load(run: str | Path, device: str = "cpu") -> "Classifier":
+    """A finished run's classifier: `load(run).predict(image)`."""
+    from comex_fast.results.classifier import Classifier
+
+    return Classifier(run, device)
 
 
 def prepare_process(config: Config) -> None:

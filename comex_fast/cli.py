@@ -62,6 +62,18 @@ def evaluate(arguments: list[str]) -> None:
     _parse(run, "evaluate", arguments)
 
 
+def predict(arguments: list[str]) -> None:
+    """Classify image files with a finished run."""
+
+    def run(run: Positional[Path], paths: Positional[list[Path]], out: Path, device: str = "auto") -> None:
+        """Classify files, and the images in folders at any depth, into a CSV file."""
+        from comex_fast.jobs.predict import predict
+
+        predict(run, paths, out, device)
+
+    _parse(run, "predict", arguments)
+
+
 def sweep(arguments: list[str]) -> None:
     """Train several seeds, the paper's ablation or a grid, and summarise them."""
 
@@ -157,7 +169,8 @@ def doctor(arguments: list[str]) -> None:
 
 
 COMMANDS = {
-    command.__name__: command for command in (train, evaluate, sweep, export, prepare, doctor, pretrain, discover)
+    command.__name__: command
+    for command in (train, evaluate, predict, sweep, export, prepare, doctor, pretrain, discover)
 }
 
 

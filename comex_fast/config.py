@@ -168,6 +168,7 @@ class Execution:
     backend: Literal["auto", "triton", "torch"] = "auto"
     """auto: Triton on CUDA. On a CPU, triton means its interpreter, which is for checking and is slow."""
     loader: Literal["auto", "dali", "torch"] = "auto"
+    """auto: DALI on CUDA, if it is installed."""
     workers: int | None = None
     """Decoding threads of each process. None: its share of the cores."""
     prefetch: int = 2

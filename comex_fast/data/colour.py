@@ -1,13 +1,14 @@
 """The colour stage: from uint8 crops to the encoder's input, for a whole batch on the device.
 
-It follows torchvision's transforms, in the order jitter, grey, solarise, equalise, blur. The host draws a row of
-numbers for each view, and the device applies every operation to every view, so no shape depends on chance.
+It follows torchvision's transforms, in the order jitter, grey, solarise, equalise, blur, with 8-bit pixels between
+them. The host draws a row of numbers for each view. No shape depends on those draws.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from comex_fast.config import Augmentation, Preprocessing
 
@@ -15,9 +16,11 @@ Planes = tuple[Tensor, Tensor, Tensor]
 
 # Brightness, contrast and saturation are each a blend, `own * pixel + grey * its grey + mean * the mean grey`.
 # Jitter takes them and the hue in a random order: up to three blends, the hue, and up to three more.
-_CHAIN = 6 * 3 + 1
-_JITTER, _BEFORE_CONTRAST = slice(0, _CHAIN), slice(_CHAIN, 2 * _CHAIN)
-_GREY, _SOLARISE, _EQUALISE, _SIGMA = range(2 * _CHAIN, 2 * _CHAIN + 4)
+_JITTER_NUMBERS = 1 + 2 * (6 * 3 + 1)
+_JITTER = slice(_JITTER_NUMBERS)
+_GREY, _SOLARISE, _EQUALISE, _BLUR = (
+    slice(column, column + 1) for column in range(_JITTER_NUMBERS, _JITTER_NUMBERS + 4)
+)
 _BLUR_SIGMAS = (0.1, 2.0)
 _BLUR_RADIUS = 6
 
@@ -51,7 +54,8 @@ def pack_colours(
 ) -> np.ndarray:
     """`changes` and `turns` are [n, 4], for brightness, contrast, saturation and hue; the others are [n]."""
     before_contrast = np.where(turns < turns[:, 1:2], changes, 0.0)
-    columns = _chain(changes, turns), _chain(before_contrast, turns), grey, solarise_from, equalise, sigma
+    jitter = changes.any(1), _chain(changes, turns), _chain(before_contrast, turns)
+    columns = *jitter, grey, 1 - solarise_from, equalise, sigma
     return np.column_stack(columns).astype(np.float32)
 
 
@@ -74,32 +78,56 @@ class Colour(nn.Module):
 
     def forward(self, crops: Tensor, colours: Tensor) -> Tensor:
         """crops [n, 3, S, S] uint8, colours [n, numbers] -> float32 [n, 3, S, S], channels last"""
-        recipe, numbers = self.recipe, colours.T[:, :, None, None]
-        planes = _planes(crops / 255)
-        if recipe.jitter_prob:
-            mean = _grey(_jitter(planes, numbers[_BEFORE_CONTRAST], 0.0)).mean((1, 2), keepdim=True)
-            planes = _jitter(planes, numbers[_JITTER], mean)
-        if recipe.grey_prob:
-            grey = _grey(planes)
-            red, green, blue = (torch.where(numbers[_GREY] > 0, grey, plane) for plane in planes)
-            planes = red, green, blue
-
-        images, numbers = torch.stack(planes, 1), numbers[:, :, None]
-        if recipe.solarise_prob:
-            images = torch.where(images >= numbers[_SOLARISE], 1 - images, images)
-        if recipe.equalise_prob:
-            images = torch.where(numbers[_EQUALISE] > 0, _equalise(images), images)
-        if recipe.blur_prob:
-            images = _blur(images, numbers[_SIGMA])
-        if recipe.noise:
-            images = images + recipe.noise * torch.randn_like(images[:, :1])
-        return standardise(images, self.preprocessing)
+        # One plane for each channel, because a loop over three interleaved channels is too short to vectorise.
+        recipe, crops = self.recipe, torch.stack(crops.unbind(1), 1)
+        for probability, columns, operation in (
+            (recipe.jitter_prob, _JITTER, _jitter),
+            (recipe.grey_prob, _GREY, _to_grey),
+            (recipe.solarise_prob, _SOLARISE, _solarise),
+            (recipe.equalise_prob, _EQUALISE, _equalise),
+            (recipe.blur_prob, _BLUR, _blur),
+        ):
+            if probability:
+                crops = _where_drawn(crops, colours[:, columns], probability, operation)
+        return standardise(crops, self.preprocessing, recipe.noise)
 
 
-def standardise(images: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """[n, 3, S, S] from 0 to 1 -> the encoder's input, channels last."""
-    channels = zip(images.unbind(1), preprocessing.mean, preprocessing.std, strict=True)
-    return torch.stack([(plane - mean) / std for plane, mean, std in channels], -1).permute(0, 3, 1, 2)
+def standardise(crops: Tensor, preprocessing: Preprocessing, noise: float = 0.0) -> Tensor:
+    """uint8 [n, 3, S, S] -> the encoder's input, channels last."""
+    planes = _planes(crops * (1 / 255))
+    grain = noise * torch.randn_like(planes[0]) if noise else 0.0
+    channels = zip(planes, preprocessing.mean, preprocessing.std, strict=True)
+    return torch.stack([(plane + grain - mean) * (1 / std) for plane, mean, std in channels], -1).permute(0, 3, 1, 2)
+
+
+def _where_drawn(
+    crops: Tensor, numbers: Tensor, probability: float, operation: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """Apply an operation to the views whose first number is positive, and compute it for few others.
+
+    It takes a fixed count of views, five standard deviations above the mean count that draws it. Less than once in
+    100,000 batches, that leaves a view out.
+    """
+    views = len(crops)
+    count = min(views, int(views * probability + 5 * (views * probability * (1 - probability)) ** 0.5) + 2)
+    drawn, rows = numbers[:, 0].topk(count)
+    chosen = crops[rows]
+    changed = (operation(chosen * (1 / 255), numbers[rows].T[:, :, None, None]) * 255).round().to(torch.uint8)
+    return crops.index_put((rows,), torch.where(drawn[:, None, None, None] > 0, changed, chosen))
+
+
+def _jitter(images: Tensor, numbers: Tensor) -> Tensor:
+    whole, before_contrast = numbers[1:].chunk(2)
+    mean = _grey(_run_chain(_planes(images), before_contrast, 0.0)).mean((1, 2), keepdim=True)
+    return torch.stack(_run_chain(_planes(images), whole, mean), 1)
+
+
+def _to_grey(images: Tensor, _: Tensor) -> Tensor:
+    return _grey(_planes(images))[:, None]
+
+
+def _solarise(images: Tensor, numbers: Tensor) -> Tensor:
+    return torch.where(images >= 1 - numbers[0, :, None], 1 - images, images)
 
 
 def _planes(images: Tensor) -> Planes:
@@ -110,7 +138,7 @@ def _grey(planes: Planes) -> Tensor:
     return 0.299 * planes[0] + 0.587 * planes[1] + 0.114 * planes[2]
 
 
-def _jitter(planes: Planes, chain: Tensor, mean: Tensor | float) -> Planes:
+def _run_chain(planes: Planes, chain: Tensor, mean: Tensor | float) -> Planes:
     for slot in range(6):
         if slot == 3:
             planes = _shift_hue(planes, chain[-1])
@@ -138,24 +166,24 @@ def _shift_hue(planes: Planes, turn: Tensor) -> Planes:
     return channel(0), channel(2), channel(4)
 
 
-def _equalise(images: Tensor) -> Tensor:
+def _equalise(images: Tensor, _: Tensor) -> Tensor:
     """Flatten each channel's histogram by Pillow's rule."""
     levels = (images * 255).round().long().flatten(2)
     counts = levels.new_zeros(*levels.shape[:2], 256).scatter_add(2, levels, torch.ones_like(levels))
     step = (levels.shape[2] - counts.gather(2, levels.amax(2, keepdim=True))) // 255
     table = ((counts.cumsum(2) - counts + step // 2) // step.clamp_min(1)).clamp_max(255)
-    return torch.where(step > 0, table.gather(2, levels), levels).view(images.shape) / 255
+    return torch.where(step > 0, table.gather(2, levels), levels).reshape(images.shape) / 255
 
 
-def _blur(images: Tensor, sigma: Tensor) -> Tensor:
+def _blur(images: Tensor, numbers: Tensor) -> Tensor:
     """A Gaussian along each axis in turn. Sums of shifted slices fuse under compilation; a convolution would not."""
     size = images.shape[-1]
     offsets = torch.arange(-_BLUR_RADIUS, _BLUR_RADIUS + 1, device=images.device).view(-1, 1, 1, 1, 1)
-    weights = (-0.5 * (offsets / sigma.clamp_min(1e-3)) ** 2).softmax(0)
-    images = pad(images, [_BLUR_RADIUS] * 4, mode="replicate")
-    for axis in (-2, -1):
-        blurred = weights[0] * images.narrow(axis, 0, size)
+    weights = (-0.5 * (offsets / numbers[0, :, None].clamp_min(1e-3)) ** 2).softmax(0)
+    for axis in (2, 3):
+        first, last = (images.narrow(axis, edge, 1).repeat_interleave(_BLUR_RADIUS, axis) for edge in (0, size - 1))
+        padded = torch.cat([first, images, last], axis)
+        images = weights[0] * padded.narrow(axis, 0, size)
         for shift in range(1, len(weights)):
-            blurred = blurred + weights[shift] * images.narrow(axis, shift, size)
-        images = blurred
+            images = images + weights[shift] * padded.narrow(axis, shift, size)
     return images

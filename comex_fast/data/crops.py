@@ -15,7 +15,7 @@ class Crops(NamedTuple):
 
     size: int
     boxes: np.ndarray
-    """[V, N, 4]: left, top, right, bottom as shares of the picture. Left beyond right means mirrored."""
+    """[V, N, 4]: left, top, right, bottom as shares of the picture, on whole pixels. Left > right mirrors."""
     angles: np.ndarray
     """[V, N] in radians. Only resident images rotate, and only their boxes may leave the picture."""
 
@@ -25,8 +25,9 @@ class Crops(NamedTuple):
 
 def centre_crops(sizes: np.ndarray, size: int, share: float) -> Crops:
     """One view of pictures with these `sizes` [N, 2]: the central square over `share` of the shorter side."""
-    half = share * sizes.min(1, keepdims=True) / sizes / 2
-    boxes = np.concatenate([0.5 - half, 0.5 + half], -1)[None].astype(np.float32)
+    side = np.maximum(1, (share * sizes.min(1, keepdims=True)).round())
+    start = (sizes - side) // 2
+    boxes = np.concatenate([start / sizes, (start + side) / sizes], -1)[None].astype(np.float32)
     return Crops(size, boxes, np.zeros(boxes.shape[:2], np.float32))
 
 

@@ -60,8 +60,6 @@ def define_graph(
 
 
 class DaliLoader(DecodingLoader[Tensor | np.ndarray]):
-    bytes_per_pixel = 3
-
     def __init__(self, *args: Any, hw_decoder_load: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.hw_decoder_load, self.failed_batches = hw_decoder_load, 0
@@ -76,7 +74,7 @@ class DaliLoader(DecodingLoader[Tensor | np.ndarray]):
         return torch.from_numpy(pixels).to(self.device) if self.on_gpu else pixels
 
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
-        shapes = [(len(crops.boxes), len(rows), 3, crops.size, crops.size) for crops in groups]
+        shapes = [(len(crops.boxes), len(rows), crops.size, crops.size, 3) for crops in groups]
         batches = [torch.empty(shape, dtype=torch.uint8, device=self.dali_device) for shape in shapes]
         is_decoded = [row in self.kept or row in self.damaged for row in rows.tolist()]
         from_file = (self.images.kinds[rows] == Kind.PLAIN) & ~np.array(is_decoded)
@@ -96,7 +94,7 @@ class DaliLoader(DecodingLoader[Tensor | np.ndarray]):
             if any(picture is None for picture in pictures):
                 pictures = list(self.pool.map(self.decoded, rows[~from_file].tolist()))
             self._cut(pictures, np.flatnonzero(~from_file), groups, batches, decode=False)
-        return [batch.to(self.device) for batch in batches]
+        return [batch.to(self.device).movedim(-1, 2) for batch in batches]
 
     def _cut(
         self, source: list[Any], positions: np.ndarray, groups: Sequence[Crops], batches: list[Tensor], decode: bool
@@ -110,7 +108,7 @@ class DaliLoader(DecodingLoader[Tensor | np.ndarray]):
             pipeline.feed_input(f"end{view}", np.ascontiguousarray(boxes[:, [3, 2]]))
 
         # Without a stream, `run` returns once the outputs are complete. DLPack then shares them without a copy.
-        outputs = [torch.from_dlpack(output.as_tensor()).permute(0, 3, 1, 2) for output in pipeline.run()]
+        outputs = [torch.from_dlpack(output.as_tensor()) for output in pipeline.run()]
         destinations = [view for batch in batches for view in batch]
         if self.on_gpu:
             index = upload(positions, self.device)

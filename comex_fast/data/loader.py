@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from tqdm import tqdm
 
+from comex_fast.bars import chore
 from comex_fast.data.crops import Crops
 from comex_fast.data.images import Images
 from comex_fast.data.pictures import DECODING_ERRORS
@@ -30,7 +30,7 @@ class Loader(ABC):
 
     @abstractmethod
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
-        """One uint8 [V, N, 3, S, S] for each group of crops, all from one decode of each picture."""
+        """One uint8 [V, N, 3, S, S], channels last, for each group of crops, all from one decode of each picture."""
 
     @abstractmethod
     def keep(self, rows: np.ndarray) -> None:
@@ -39,8 +39,6 @@ class Loader(ABC):
 
 class DecodingLoader(Loader, Generic[Decoded]):
     """What the DALI and torch loaders share: Pillow's view of a file, the damaged list and the cache."""
-
-    bytes_per_pixel: int
 
     def __init__(
         self, images: Images, device: torch.device, interpolation: str, workers: int, prefetch: int, budget: float
@@ -57,11 +55,9 @@ class DecodingLoader(Loader, Generic[Decoded]):
 
     def keep(self, rows: np.ndarray) -> None:
         # Kept at full size: a smaller copy would be resampled twice, and the blur would mark an image as novel.
-        needed = np.cumsum(self.sizes[rows].astype(np.int64).prod(1) * self.bytes_per_pixel)
+        needed = np.cumsum(self.sizes[rows].astype(np.int64).prod(1) * 3)
         fitting = rows[needed <= self.budget].tolist()
-        pictures = tqdm(
-            self.pool.map(self.decoded, fitting), "decoding", len(fitting), unit="img", delay=2, leave=False
-        )
+        pictures = chore(self.pool.map(self.decoded, fitting), "decoding", len(fitting), unit="img")
         self.kept = dict(zip(fitting, pictures, strict=True))
         if len(fitting) < len(rows):
             logger.info(

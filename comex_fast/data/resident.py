@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
-from tqdm import tqdm
 
+from comex_fast.bars import chore
 from comex_fast.data.crops import Crops, centre_crops
 from comex_fast.data.loader import DecodingLoader, Loader, upload
 from comex_fast.data.prefetch import prefetched
@@ -31,7 +31,7 @@ class ResidentLoader(Loader):
         self.pixels = torch.empty(len(images), 3, size, size, dtype=torch.uint8, device=self.device)
         starts = range(0, len(images), _CHUNK)
         chunks = prefetched(decode, starts, decoder.prefetch, self.device)
-        for start, (chunk,) in zip(tqdm(starts, "decoding", unit="batch", delay=2, leave=False), chunks, strict=True):
+        for start, (chunk,) in zip(chore(starts, "decoding", unit="batch"), chunks, strict=True):
             self.pixels[start : start + _CHUNK] = chunk[0]
 
     def keep(self, rows: np.ndarray) -> None:
@@ -53,4 +53,4 @@ class ResidentLoader(Loader):
         views = grid_sample(pictures, grid, padding_mode="border", align_corners=False)
         inside = (grid[..., 0].abs() <= 1) & (grid[..., 1].abs() <= 1)
         views = (views * inside[:, None]).round_().to(torch.uint8)
-        return views.unflatten(2, (-1, crops.size)).permute(2, 0, 1, 3, 4).contiguous()
+        return views.unflatten(2, (-1, crops.size)).permute(2, 0, 3, 4, 1).contiguous().movedim(-1, 2)

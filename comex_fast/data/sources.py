@@ -8,8 +8,8 @@ from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
+from comex_fast.bars import chore
 from comex_fast.config import Data
 from comex_fast.data.images import Images
 from comex_fast.data.index import index_folder, is_visible
@@ -37,7 +37,7 @@ def load_benchmark(data: Data, cache_dir: Path) -> tuple[Task, Truth]:
             f"{wanted} classes, but {data.data_dir or data.dataset} has {len(source.classes)}"
         )
     train, test, damaged = [], [], list[str]()
-    for name in tqdm(source.classes[:wanted], "indexing", unit="class", delay=2, leave=False):
+    for name in chore(source.classes[:wanted], "indexing", unit="class"):
         train.append(_first_readable(source.train(name), data.train_per_class, damaged))
         test.append(_first_readable(source.test(name), data.test_per_class, damaged))
         if not len(train[-1]):

@@ -23,7 +23,7 @@ from comex_fast.run_folder import package_versions
 from comex_fast.training.cuda_graph import WARM_UP_CALLS
 from comex_fast.training.kernel_check import kernel_faults
 from comex_fast.training.loaders import build_loader
-from comex_fast.training.runtime import Runtime, resolve
+from comex_fast.training.runtime import Runtime, has_dali, resolve
 from comex_fast.training.step import Step
 from comex_fast.training.world import World
 from comex_kernels.backends import why_not_triton
@@ -75,7 +75,7 @@ def _graph_capture(runtime: Runtime) -> str:
 
 
 def _dali(runtime: Runtime) -> str:
-    if runtime.loader != "dali":
+    if not has_dali():
         raise Skipped("DALI is not installed")
     config, rng = preset("imagenet-a"), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:

@@ -11,6 +11,7 @@ from comex_fast import limits
 from comex_fast.config import Execution
 from comex_fast.data.task import Truth
 from comex_fast.files import write_csv, write_json
+from comex_fast.results.classifier import answers, write_answers
 from comex_fast.results.metrics import Metrics, score
 from comex_fast.results.predictions import Predictions
 from comex_fast.run_folder import RunFolder, read_tensors
@@ -46,16 +47,8 @@ def write_results(setup: Setup, truth: Truth, run: RunFolder) -> Metrics:
     num_base, head = len(task.base_names), model.best_head
     metrics = score(train, truth.novel_labels[train_read], test, truth.test_labels[test_read], kmeans, num_base, head)
 
-    names = task.base_names + [f"novel-{cluster}" for cluster in range(model.experts.num_novel)]
-    answers = zip(task.novel[train_read], train.agnostic[head], train.confidence[head], strict=True)
-    write_csv(
-        run.assignments,
-        ["path", "label", "kind", "confidence"],
-        (
-            [task.images.paths[row], names[label], "base" if label < num_base else "novel", f"{confidence:.4f}"]
-            for row, label, confidence in answers
-        ),
-    )
+    paths = [task.images.paths[row] for row in task.novel[train_read]]
+    write_answers(run.assignments, zip(paths, answers(train, head, task.base_names), strict=True))
     skipped = sorted(task.damaged + [task.images.paths[row] for row in feed.damaged])
     write_csv(run.skipped, ["path"], ([path] for path in skipped))
     if skipped:

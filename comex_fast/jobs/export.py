@@ -32,5 +32,7 @@ def export_official(path: str | Path, out: Path) -> None:
     with replacing(out) as file:
         torch.save(state, file)
     logger.info("Wrote %d tensors to %s", len(state), out)
+    if config.prediction.calibrate or config.architecture.whiten:
+        logger.warning("That format has no place for this run's calibration or whitening, so they are left out")
     if config.architecture.encoder != "resnet18":
         logger.warning("The official code builds only resnet18, so it cannot use this %s", config.architecture.encoder)

@@ -59,6 +59,8 @@ def variants(config: Config, ablation: bool, grid: dict[str, list[Any]]) -> list
 def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretrain_each_seed: bool) -> str:
     if not seeds or len(set(seeds)) < len(seeds):
         raise InputError("--seeds needs one or more different numbers")
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError("a sweep runs in one process; start it without torchrun")
     folder = Path(config.execution.out or f"runs/{config.preset}-sweep").expanduser()
     runs = {
         (variant.name, seed): _plan(config, variant, seed, seed if pretrain_each_seed else seeds[0], folder)

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
+from comex_fast.bars import chore
 from comex_fast.config import Augmentation
 from comex_fast.data.colour import Colour, draw_colours, standardise
 from comex_fast.data.crops import evaluation_crops, random_crops
@@ -65,7 +65,7 @@ class ImageFeed(Feed):
         def load(chunk: np.ndarray) -> list[Tensor]:
             return self.loader.load(chunk, [evaluation_crops(self.loader.sizes[chunk], self.encoder.preprocessing)])
 
-        return self._embed(rows, load, lambda crops: standardise(crops[0] / 255, self.encoder.preprocessing))
+        return self._embed(rows, load, lambda crops: standardise(crops[0], self.encoder.preprocessing))
 
     def augmented_features(self, rows: np.ndarray, view: int) -> Tensor:
         """As `features`, of one augmented view. It depends on `view` and not on the run's seed."""
@@ -105,9 +105,7 @@ class ImageFeed(Feed):
         chunks = [rows[start : start + _EMBEDDING_BATCH] for start in range(0, len(rows), _EMBEDDING_BATCH)]
         mine = chunks[self.world.shard]
         batches = prefetched(load, mine, self.loader.prefetch, self.runtime.device)
-        batches = tqdm(
-            batches, "features", len(mine), unit="batch", delay=2, leave=False, disable=not self.world.is_first
-        )
+        batches = chore(batches, "features", len(mine), unit="batch", disable=not self.world.is_first)
         with self.runtime.autocast():
             features = [self.encoder(prepare(*batch)).float().cpu() for batch in batches]
         by_rank, damaged = zip(*self.world.gather((features, set(self.damaged))), strict=True)

@@ -55,8 +55,11 @@ class FrozenFeed(Feed):
         for draw in draws:
             views = draw.rng.random((len(self.views), len(draw.rows))).argsort(0)[:LARGE_VIEWS]
             partners = self.partners[draw.rows, draw.rng.integers(self.partners.shape[1], size=len(draw.rows))]
-            views, rows = (upload(index[:, shard], device) for index in (views, np.stack([draw.rows, partners])))
-            yield [upload(draw.labels, device), self.views[views, rows]]
+            rows = np.stack([draw.rows, partners])
+            yield [
+                upload(draw.labels, device),
+                self.views[upload(views[:, shard], device), upload(rows[:, shard], device)],
+            ]
 
     def _view(self, rows: np.ndarray, view: int | None) -> Tensor:
         """[all images, D], filled at `rows`. View None is the unaugmented one."""

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from comex_fast.errors import TrainingError
+
 # Saving at the end of an epoch may take this share of the time.
 _SAVING_SHARE = 0.05
 
@@ -25,6 +27,11 @@ def stop_signals() -> Iterator[list[int]]:
     previous = {number: signal.signal(number, collect) for number in numbers}
     try:
         yield received
+    except Exception as error:
+        # Ctrl-C also reaches the compiler's process, whose death is then no fault of the run.
+        if received and not isinstance(error, TrainingError):
+            raise KeyboardInterrupt from error
+        raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

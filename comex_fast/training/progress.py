@@ -1,13 +1,13 @@
 """A phase's progress bar and log lines."""
 
 import math
-import sys
 import time
 from collections.abc import Iterator
 from typing import TypeVar
 
 from tqdm import tqdm
 
+from comex_fast.bars import redraw_seconds
 from comex_fast.errors import TrainingError
 from comex_fast.training.loggers import Logger
 from comex_fast.training.phases import Phase
@@ -31,7 +31,7 @@ class Progress:
             unit=" images",
             unit_scale=True,
             miniters=1,
-            mininterval=0.2 if sys.stderr.isatty() else 15,
+            mininterval=redraw_seconds(),
             bar_format="{desc:<11} {percentage:3.0f}%|{bar:20}| {rate_noinv_fmt}, {remaining} left{postfix}",
         )
 

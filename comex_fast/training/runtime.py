@@ -52,7 +52,7 @@ class Runtime:
 
 
 def resolve(execution: Execution) -> Runtime:
-    device = _device(execution.device)
+    device = find_device(execution.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
@@ -64,7 +64,7 @@ def resolve(execution: Execution) -> Runtime:
         device,
         _precision(execution.precision, device),
         _backend(execution.backend, device),
-        _loader(execution.loader),
+        _loader(execution.loader, device),
         compile=execution.compile and _can_compile(device),
         cuda_graph=execution.cuda_graph and device.type == "cuda" and alone,
         workers=execution.workers or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))),
@@ -99,7 +99,7 @@ def keep_freed_memory() -> None:
         libc.mallopt(arena_max, 1)  # The other arenas map their large blocks regardless.
 
 
-def _device(name: str) -> torch.device:
+def find_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -129,16 +129,19 @@ def _backend(wanted: str, device: torch.device) -> Literal["triton", "torch"]:
     return "triton" if wanted == "triton" or (wanted == "auto" and device.type == "cuda" and HAS_TRITON) else "torch"
 
 
-def _loader(wanted: str) -> str:
+def has_dali() -> bool:
+    try:
+        import_module("nvidia.dali")
+    except ImportError:
+        return False
+    return True
+
+
+def _loader(wanted: str, device: torch.device) -> str:
     if wanted == "dali":
         import_extra("nvidia.dali", "dali")
-    elif wanted == "auto":
-        try:
-            import_module("nvidia.dali")
-        except ImportError:
-            return "torch"
-        return "dali"
-    return wanted
+    # On a CPU, DALI resizes several times slower than torch.
+    return wanted if wanted != "auto" else "dali" if device.type == "cuda" and has_dali() else "torch"
 
 
 def _can_compile(device: torch.device) -> bool:

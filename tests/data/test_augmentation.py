@@ -28,8 +28,8 @@ def coloured(changes=(0, 0, 0, 0), turns=(0, 1, 2, 3), grey=0, solarise_from=2, 
 
 
 def assert_same(actual, expected):
-    # torchvision's grey has 0.2989 of red, where Pillow's and ours have 0.299.
-    torch.testing.assert_close(actual, expected, rtol=0, atol=3e-4)
+    # Ours is rounded to 8 bits. torchvision's grey has 0.2989 of red, where Pillow's and ours have 0.299.
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0.5 / 255 + 3e-4)
 
 
 @pytest.mark.parametrize("turns", list(permutations(range(4))))

@@ -1,7 +1,6 @@
 """Both loaders show the same pictures, and no file stops them."""
 
 import shutil
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -17,11 +16,10 @@ from comex_fast.data.pictures import Kind, read_picture
 from comex_fast.data.prefetch import prefetched
 from comex_fast.data.resident import ResidentLoader
 from comex_fast.training.loaders import build_loader
-from comex_fast.training.runtime import resolve
+from comex_fast.training.runtime import has_dali, resolve
 from helpers import photo
 
-HAS_DALI = find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
-needs_dali = pytest.mark.skipif(not HAS_DALI, reason="DALI is not installed")
+needs_dali = pytest.mark.skipif(not has_dali(), reason="DALI is not installed")
 RECIPE = preset("imagenet-a").augmentation
 
 
@@ -124,7 +122,7 @@ def test_a_file_damaged_after_indexing_is_listed_and_the_rest_load(open_loader, 
 
 def test_kept_pictures_are_not_read_again_and_fit_the_budget(open_loader, photographs):
     loader = open_loader(photographs)
-    loader.budget = 2.5 * 640 * 427 * loader.bytes_per_pixel
+    loader.budget = 2.5 * 640 * 427 * 3
     loader.keep(np.array([4, 1, 0]))
     assert list(loader.kept) == [4, 1]
     (photographs / "4.jpg").unlink()

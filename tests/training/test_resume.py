@@ -69,6 +69,16 @@ def test_a_signal_saves_first(step, number, unstopped, tmp_path, monkeypatch):
     assert epoch_losses(tmp_path) == epoch_losses(unstopped)
 
 
+def test_ctrl_c_that_kills_the_compiler_is_only_an_interruption(tmp_path, monkeypatch):
+    def interrupt(_):
+        signal.raise_signal(signal.SIGINT)
+        raise RuntimeError("C++ compile error")
+
+    after_step(monkeypatch, 1, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        comex_fast.train(tiny(tmp_path))
+
+
 def test_sigkill_while_saving_in_epoch_two(tmp_path):
     out, settings = tmp_path / "killed", ALWAYS_SAVE | {"epochs": 6}
     with subprocess.Popen([*PROGRAM, "train", *tiny_flags(out, **settings)], stderr=subprocess.DEVNULL) as process:

@@ -1,0 +1,89 @@
+"""How start-up grows with the number of files, and whether memory stays level over epochs. Linux only.
+
+    python -m bench.scaling JPEGS
+
+Its trees are hard links to a few photos, in a temporary folder, so the page cache is warm.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import shutil
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from comex_fast import preset
+from comex_fast.data.index import walk
+from comex_fast.data.sampling import Sampler
+from comex_fast.data.sources import imagenet_classes, load_benchmark
+from comex_fast.results.table import markdown_table
+
+CONFIG = preset("imagenet-a")
+
+
+def megabytes(field: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1000
+
+
+def write_tree(root: Path, photos: list[Path], per_class: int) -> None:
+    sources = itertools.cycle(photos)
+    for name in imagenet_classes(CONFIG.data):
+        for part, count in ("train", per_class), ("val", 1):
+            (root / part / name).mkdir(parents=True)
+            for number in range(count):
+                (root / part / name / f"{name}_{number}.JPEG").hardlink_to(next(sources))
+
+
+def start_up(root: Path) -> list[str]:
+    """From a folder to the first batch's rows."""
+    before, began = megabytes("VmRSS"), time.perf_counter()
+    task, _ = load_benchmark(CONFIG.with_settings(data_dir=root).data, root / ".cache")
+    task.fingerprint()
+    next(Sampler.for_discovery(task, CONFIG.schedule, 1).draws(0, 1))
+    return [f"{len(task.images):,}", f"{time.perf_counter() - began:.1f}", f"{megabytes('VmHWM') - before:.0f}"]
+
+
+def epochs(root: Path, loader: str) -> list[str]:
+    """Resident memory after each of ten epochs of discovery with a small model, on streamed files."""
+    from comex_fast.training.phases import plan_phases
+    from comex_fast.training.setup import set_up
+
+    small = {"encoder": "smallnet", "image_size": 96, "hidden_dim": 64, "batch_size": 32, "compile": False}
+    files = {"data_dir": root, "cache_dir": root / ".cache", "train_per_class": 8, "num_base_classes": 16}
+    config, sizes = preset("imagenet-a", loader=loader, **small, **files), []  # type: ignore[arg-type]
+    with set_up(config) as (setup, _):
+        phase = plan_phases(setup.task, config, 1)[1]
+        step, length = setup.step(phase), phase.sampler.steps_per_epoch
+        setup.feed.keep(setup.task.novel)
+        for done, batch in enumerate(setup.feed.batches(phase.sampler.draws(0, 10 * length), phase.image_size), 1):
+            step(batch)
+            sizes += [f"{megabytes('VmRSS'):.0f}"] * (done % length == 0)
+    return [loader, *sizes]
+
+
+def in_new_process(function: Any, *args: Any) -> list[str]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.scaling", description=__doc__)
+    parser.add_argument("jpegs", type=Path)
+    folder = parser.parse_args().jpegs
+    with tempfile.TemporaryDirectory() as scratch:
+        photos = [Path(shutil.copy(path, scratch)) for _, paths in walk(folder) for path in paths]
+        roots, rows = [Path(scratch, name) for name in ("small", "large")], []
+        for root, per_class in zip(roots, (143, 1430), strict=True):
+            write_tree(root, photos, per_class)
+            rows += [[index, *in_new_process(start_up, root)] for index in ("first run", "cached")]
+        print(markdown_table(["Index", "Files", "Start-up (s)", "Peak memory added (MB)"], rows), flush=True)
+        rows = [in_new_process(epochs, roots[0], loader) for loader in ("dali", "torch")]
+        print(markdown_table(["MB after epoch", *map(str, range(1, 11))], rows))
+
+
+if __name__ == "__main__":
+    main()

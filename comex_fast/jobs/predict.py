@@ -1,0 +1,45 @@
+"""`predict`: classifies any number of files into a CSV file."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from comex_fast.bars import chore
+from comex_fast.data.index import walk
+from comex_fast.data.pictures import DECODING_ERRORS, read_picture
+from comex_fast.errors import InputError
+from comex_fast.results.classifier import Classifier, write_answers
+from comex_fast.training.runtime import find_device
+
+logger = logging.getLogger(__name__)
+
+
+def predict(run: Path, paths: Sequence[Path], out: Path, device: str) -> None:
+    if missing := [str(path) for path in paths if not path.exists()]:
+        raise InputError(f"there is no file or folder {', '.join(missing)}")
+    if out.suffix.lower() != ".csv":
+        raise InputError(f"--out must name a .csv file, not {out}")
+    if next(_files(paths), None) is None:
+        raise InputError("those paths hold no images")
+    classifier, waiting = Classifier(run, find_device(device)), deque[str]()
+
+    def readable() -> Iterator[Image.Image]:
+        for name in chore(_files(paths), "predicting", unit=" images"):
+            try:
+                picture = read_picture(name)
+            except DECODING_ERRORS as error:
+                logger.warning("Skipping %s: %s", name, error)
+                continue
+            waiting.append(name)
+            yield picture
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_answers(out, ((waiting.popleft(), answer) for answer in classifier.stream(readable())))
+
+
+def _files(paths: Sequence[Path]) -> Iterator[str]:
+    for path in paths:
+        yield from (name for _, names in walk(path) for name in names) if path.is_dir() else [str(path)]
