@@ -1,4 +1,7 @@
-"""Two augmented, normalised 224 px views of real JPEGs, half of them novel, against the official kind of loader."""
+"""Two augmented, normalised 224 px views of real JPEGs, half of them novel, against the official kind of loader.
+
+Ours keep the novel half decoded, as they do in training.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -85,18 +88,18 @@ def test_baseline(benchmark: Any, originals: Path, tmp_path: Path) -> None:
     measure_stream(benchmark, "baseline: torchvision and Pillow in worker processes", batches, 2 * workers)
 
 
+@pytest.mark.parametrize("coloured", [True, False], ids=["views", "crops only"])
 @pytest.mark.parametrize(
-    ("case", "loader", "cached", "prepared"),
+    ("case", "loader", "prepared"),
     [
-        ("DALI", "dali", False, False),
-        ("DALI, novel cache", "dali", True, False),
-        ("DALI, novel cache, prepared copy", "dali", True, True),
-        ("torch loader, novel cache", "torch", True, False),
-        ("torch loader, novel cache, prepared copy", "torch", True, True),
+        ("DALI", "dali", False),
+        ("DALI, prepared copy", "dali", True),
+        ("torch loader", "torch", False),
+        ("torch loader, prepared copy", "torch", True),
     ],
 )
 def test_loader(
-    benchmark: Any, originals: Path, tmp_path: Path, case: str, loader: str, cached: bool, prepared: bool
+    benchmark: Any, originals: Path, tmp_path: Path, case: str, loader: str, prepared: bool, coloured: bool
 ) -> None:
     if loader == "dali":
         pytest.importorskip("nvidia.dali")
@@ -111,9 +114,10 @@ def test_loader(
     runtime = resolve(replace(CONFIG.execution, loader=loader))  # type: ignore[arg-type]
     source = build_loader(images, CONFIG.preprocessing, CONFIG.execution, runtime)
     feed = ImageFeed(source, smallnet(CONFIG.preprocessing), CONFIG.augmentation, runtime, World())
-    feed.keep(novel if cached else novel[:0])
+    feed.keep(novel)
     # In training this stage is part of the compiled step. It is timed here, as the baseline's workers do that work.
     colour = torch.compile(Colour(CONFIG.augmentation, CONFIG.preprocessing), fullgraph=True, dynamic=False)
     with closing(feed.batches(sampler.draws(0, 10**6), lambda _: 224)) as batches:
-        coloured = (colour(crops.flatten(0, 1), colours.flatten(0, 1)) for _, crops, colours in batches)
-        measure_stream(benchmark, case, coloured, CONFIG.execution.prefetch + 1)
+        views = (colour(crops.flatten(0, 1), colours.flatten(0, 1)) for _, crops, colours in batches)
+        name = case if coloured else f"{case}, without the colour stage"
+        measure_stream(benchmark, name, views if coloured else batches, CONFIG.execution.prefetch + 1)

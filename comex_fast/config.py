@@ -115,7 +115,7 @@ class Objective:
     neighbours: int = 0
     """With a frozen encoder, take a novel row's second view from one of its nearest images, of this many."""
     graph_start: bool = False
-    """Start the novel prototypes from a spectral clustering of the features, instead of at random."""
+    """Start the novel prototypes from a spectral clustering of the features, replacing any that --pretrained gave."""
     class_prior: bool = False
     """Estimate the novel classes' sizes as BYOP does, instead of taking them to be equal."""
 

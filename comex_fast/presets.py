@@ -27,6 +27,7 @@ _IMAGENET: Settings = {
 # Each is a change from the defaults in `config`, which are the paper's CIFAR recipe.
 PRESETS: dict[str, Settings] = {
     "digits": {
+        "recipe": "best",
         "dataset": "digits",
         "encoder": "convnet",
         "image_size": 8,
@@ -42,9 +43,8 @@ PRESETS: dict[str, Settings] = {
         "hidden_dim": 256,
         "proj_dim": 64,
         "queue_size": 250,
-        "reg_weight": 0.1,
         "pretrain_epochs": 10,
-        "epochs": 60,
+        "epochs": 30,
         "warmup_epochs": 3,
         "batch_size": 128,
         "base_lr": 0.05,
@@ -104,7 +104,7 @@ _IMAGENETS = [name for name in PRESETS if name.startswith("imagenet")]
 # What each recipe changes, for the presets that have it.
 RECIPES: dict[str, dict[str, Settings]] = {
     "paper": {name: {} for name in PRESETS},
-    "best": dict.fromkeys(PRESETS, _BEST) | {"frozen": _BEST_FROZEN},
+    "best": dict.fromkeys(PRESETS, _BEST) | {"digits": _BEST | {"graph_start": True}, "frozen": _BEST_FROZEN},
     "uno-v2": {
         "small": _UNO_V2_SMALL_IMAGES,
         "cifar10": _UNO_V2_CIFAR | {"overcluster_factor": 10},

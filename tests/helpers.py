@@ -12,6 +12,7 @@ from comex_fast.config import flag
 
 PROGRAM = [sys.executable, "-m", "comex_fast"]
 TINY = {
+    "recipe": "paper",
     "train_per_class": 16,
     "test_per_class": 4,
     "batch_size": 32,

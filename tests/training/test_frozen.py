@@ -72,7 +72,7 @@ def test_features_are_computed_once_until_an_image_changes(dinov2, tmp_path, mon
 
 
 def test_the_best_recipe_resumes_exactly_and_pairs_novel_rows_with_neighbours(dinov2, tmp_path):
-    settings = TINY | {"data_dir": write_tree(tmp_path / "data"), "encoder": dinov2, "image_size": 16}
+    settings = TINY | {"data_dir": write_tree(tmp_path / "data"), "encoder": dinov2, "image_size": 16, "recipe": "best"}
     config = comex_fast.preset("frozen", **settings, num_base_classes=2, num_novel_classes=2, out=tmp_path / "run")
     metrics = comex_fast.train(config)
     finished = (tmp_path / "run/model.safetensors").read_bytes()
