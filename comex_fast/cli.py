@@ -1,6 +1,7 @@
 """The command line. Each command imports its job when it runs, so --help loads no torch."""
 
 import argparse
+import errno
 import logging
 import os
 import sys
@@ -193,8 +194,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("interrupted", 130)
     except TrainingError as error:
         return _fail(error, 1)
-    except (InputError, OSError) as error:
+    except InputError as error:
         return _fail(error, 2)
+    except OSError as error:
+        return _fail(error, 1 if error.errno == errno.ENOSPC else 2)
     return 0
 
 
