@@ -1,6 +1,7 @@
 """Lists a folder's pictures with their sizes, and remembers the list until the folder changes."""
 
 import hashlib
+import io
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from comex_fast.data.images import Images
 from comex_fast.data.pictures import Kind, is_picture_name, probe
 from comex_fast.files import replacing
 
-_PROBING_THREADS = 8  # Enough to hide a cold or remote disk's latency.
+_READING_THREADS = 8
 
 
 def walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
@@ -56,10 +57,20 @@ def _scan(folder: Path) -> dict[str, np.ndarray]:
     listing = dict(walk(folder))
     times = _times(list(listing))
     paths = [path for pictures in listing.values() for path in pictures]
-    with ThreadPoolExecutor(_PROBING_THREADS) as pool:
-        chunks = pool.map(lambda start: list(map(probe, paths[start : start + 64])), range(0, len(paths), 64))
-        facts = np.array([fact for chunk in chunks for fact in chunk], np.int32).reshape(-1, 3)
+    # Threads hide a cold or remote disk's latency. Parsing headers in them would only fight over the GIL.
+    with ThreadPoolExecutor(_READING_THREADS) as pool:
+        pool.map(_read_ahead, (paths[start::_READING_THREADS] for start in range(_READING_THREADS)))
+    facts = np.array([probe(path) for path in paths], np.int32).reshape(-1, 3)
     return {"folders": _pack(list(listing)), "times": times, "paths": _pack(paths), "facts": facts}
+
+
+def _read_ahead(paths: list[str]) -> None:
+    """Bring each file's first and last bytes into the system's cache."""
+    for path in paths:
+        with suppress(OSError), io.FileIO(path) as file:
+            file.read(1)
+            file.seek(-1, os.SEEK_END)
+            file.read(1)
 
 
 def _read_if_current(cache: Path) -> dict[str, np.ndarray] | None:

@@ -1,9 +1,12 @@
 """The novel images' nearest-neighbour graph, and first clusters read from it."""
 
+import warnings
+
 import numpy as np
 import torch
 from scipy import sparse
 from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
 from torch import Tensor
 
@@ -31,7 +34,9 @@ def graph_clusters(features: Tensor, granularities: tuple[int, ...], heads: int,
             embedding
         )
 
-    return [torch.from_numpy(np.stack([cluster(count) for _ in range(heads)])).long() for count in granularities]
+    # Separate classes collapse to single points, too few to over-cluster. `Experts.start_from` allows for that.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return [torch.from_numpy(np.stack([cluster(count) for _ in range(heads)])).long() for count in granularities]
 
 
 def _spectral_embedding(neighbours: np.ndarray, dim: int, rng: np.random.Generator) -> np.ndarray:

@@ -112,5 +112,5 @@ def test_a_launch_makes_its_tensors_device_current(monkeypatch):
     current = [0]
     monkeypatch.setattr(torch.cuda, "_exchange_device", lambda index: (current[-1], current.append(index))[0])
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", current.append)
-    launch({(1,): lambda tensor: current.append("launch")}, 1, OnSecondGpu())
+    launch({(1,): lambda tensor, **_: current.append("launch")}, 1, OnSecondGpu())
     assert current == [0, 1, "launch", 0]
