@@ -104,8 +104,8 @@ class ImageFeed(Feed):
         self.world.share_buffers(self.encoder.eval())
         chunks = [rows[start : start + _EMBEDDING_BATCH] for start in range(0, len(rows), _EMBEDDING_BATCH)]
         mine = chunks[self.world.shard]
-        batches = prefetched(load, mine, self.loader.prefetch, self.runtime.device)
-        batches = chore(batches, "features", len(mine), unit="batch", disable=not self.world.is_first)
+        loaded = prefetched(load, mine, self.loader.prefetch, self.runtime.device)
+        batches = chore(loaded, "features", len(mine), unit="batch", disable=not self.world.is_first)
         with self.runtime.autocast():
             features = [self.encoder(prepare(*batch)).float().cpu() for batch in batches]
         by_rank, damaged = zip(*self.world.gather((features, set(self.damaged))), strict=True)
