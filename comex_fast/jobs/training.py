@@ -46,11 +46,11 @@ def _prepare(setup: Setup, run: RunFolder) -> tuple[Phase, Phase]:
     fingerprint = task.fingerprint()
     run.check_data(fingerprint)
     pretraining, discovery = phases = plan_phases(task, config, world.size)
-    model = setup.model
-    if config.architecture.pretrained and not run.model.exists():
-        load_pretrained(model, config.architecture.pretrained)
     if run.model.exists():
         return phases
+    model = setup.model  # Building it is what refuses an encoder.
+    if config.architecture.pretrained:
+        load_pretrained(model, config.architecture.pretrained)
     setup.check_kernels(pretraining)
     setup.check_kernels(discovery)
 
