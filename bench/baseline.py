@@ -106,8 +106,8 @@ class BaselineHeads(nn.Module):
 
     def __init__(self, dim: int, config: Config) -> None:
         super().__init__()
-        self.settings, self.num_base = config.objective, config.data.num_base_classes
-        cb, cn = self.num_base, config.data.num_novel_classes
+        self.settings, self.num_base = config.objective, config.data.classes.base
+        cb, cn = config.data.classes
         over = cn * config.architecture.overcluster_factor
         self.head_base, self.head_batch_base = Classifier(dim, cb), Classifier(dim, cb + cn)
         self.head_novel, self.head_novel_over = NovelExpert(dim, cn, config), NovelExpert(dim, over, config)

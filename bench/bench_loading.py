@@ -114,7 +114,7 @@ def test_loader(
     runtime = resolve(replace(CONFIG.execution, loader=loader))  # type: ignore[arg-type]
     source = build_loader(images, CONFIG.preprocessing, CONFIG.execution, runtime)
     feed = ImageFeed(source, smallnet(CONFIG.preprocessing), CONFIG.augmentation, runtime, World())
-    feed.keep(novel)
+    source.keep(novel)
     # In training this stage is part of the compiled step. It is timed here, as the baseline's workers do that work.
     colour = torch.compile(Colour(CONFIG.augmentation, CONFIG.preprocessing), fullgraph=True, dynamic=False)
     with closing(feed.batches(sampler.draws(0, 10**6), lambda _: 224)) as batches:

@@ -49,16 +49,15 @@ def start_up(root: Path) -> list[str]:
 
 def epochs(root: Path, loader: str) -> list[str]:
     """Resident memory after each of ten epochs of discovery with a small model, on streamed files."""
-    from comex_fast.training.phases import plan_phases
     from comex_fast.training.setup import set_up
 
     small = {"encoder": "smallnet", "image_size": 96, "hidden_dim": 64, "batch_size": 32, "compile": False}
     files = {"data_dir": root, "cache_dir": root / ".cache", "train_per_class": 8, "num_base_classes": 16}
     config, sizes = preset("imagenet-a", loader=loader, **small, **files), []  # type: ignore[arg-type]
     with set_up(config) as (setup, _):
-        phase = plan_phases(setup.task, config, 1)[1]
+        phase = setup.phases()[1]
         step, length = setup.step(phase), phase.sampler.steps_per_epoch
-        setup.feed.keep(setup.task.novel)
+        setup.feed.keep(setup.task.novel, config.data.classes.novel)
         for done, batch in enumerate(setup.feed.batches(phase.sampler.draws(0, 10 * length), phase.image_size), 1):
             step(batch)
             sizes += [f"{megabytes('VmRSS'):.0f}"] * (done % length == 0)

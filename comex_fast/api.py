@@ -24,7 +24,10 @@ def train(config: Config) -> dict[str, Any]:
 
 
 def evaluate(run: str | Path, **settings: Any) -> dict[str, Any]:
-    """Score a finished run again and return its metrics. `settings` may move `data_dir` or choose a `device`."""
+    """Score a finished run again and return its metrics.
+
+    `settings` may say where the images are now, give a `truth`, choose a `device`, or ask for the page with `report`.
+    """
     from comex_fast.jobs.evaluation import evaluate
 
     return evaluate(run, **settings)

@@ -6,19 +6,40 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import tyro
+from PIL import Image
 from tyro.conf import Positional
 
 from comex_fast import api, official_cli
 from comex_fast.config import Config, flag
 from comex_fast.errors import InputError, Stopped, TrainingError
+from comex_fast.limits import MAX_PIXELS
 from comex_fast.presets import PRESETS, preset
 from comex_fast.results.table import results_table
 
 PROGRAM = "comex-fast"
+
+
+@dataclass(frozen=True)
+class Reopening:
+    """What may differ from when the run trained."""
+
+    data_dir: str | None = None
+    """Where the images are now, if they have moved. So are the next two."""
+    labelled: str | None = None
+    unlabelled: str | None = None
+    truth: str | None = None
+    """Labels for some or all of the unlabelled photos, to score them against."""
+    device: str = "auto"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    loader: Literal["auto", "dali", "torch"] = "auto"
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def train(arguments: list[str]) -> None:
@@ -44,33 +65,38 @@ def train(arguments: list[str]) -> None:
 def evaluate(arguments: list[str]) -> None:
     """Score a finished run again."""
 
-    def run(
-        run: Positional[Path],
-        data_dir: str | None = None,
-        device: str = "auto",
-        precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto",
-        loader: Literal["auto", "dali", "torch"] = "auto",
-    ) -> None:
-        """Score a finished run again, and rewrite its metrics.json and assignments.csv.
-
-        Args:
-            data_dir: Where the images are now, if they have moved.
-        """
-        moved = {"data_dir": data_dir} if data_dir else {}
-        if metrics := api.evaluate(run, device=device, precision=precision, loader=loader, **moved):
+    def run(run: Positional[Path], reopening: Reopening = Reopening()) -> None:
+        """Score a finished run again, and rewrite its metrics.json and assignments.csv."""
+        if metrics := api.evaluate(run, **reopening.settings()):
             print(results_table(metrics))
 
     _parse(run, "evaluate", arguments)
 
 
+def report(arguments: list[str]) -> None:
+    """Write a finished run's report.html again, with the names in its names.csv."""
+
+    def run(run: Positional[Path], reopening: Reopening = Reopening()) -> None:
+        """Rewrite a finished run's report.html, metrics.json and assignments.csv, with the names in its names.csv."""
+        api.evaluate(run, **reopening.settings(), report=True)
+
+    _parse(run, "report", arguments)
+
+
 def predict(arguments: list[str]) -> None:
     """Classify image files with a finished run."""
 
-    def run(run: Positional[Path], paths: Positional[list[Path]], out: Path, device: str = "auto") -> None:
-        """Classify files, and the images in folders at any depth, into a CSV file."""
+    def run(
+        run: Positional[Path], paths: Positional[list[Path]], out: Path, reject_below: float = 0.0, device: str = "auto"
+    ) -> None:
+        """Classify files, and the images in folders at any depth, into a CSV file.
+
+        Args:
+            reject_below: Give no label where the confidence, from 0 to 1, is below this.
+        """
         from comex_fast.jobs.predict import predict
 
-        predict(run, paths, out, device)
+        predict(run, paths, out, device, reject_below)
 
     _parse(run, "predict", arguments)
 
@@ -79,7 +105,7 @@ def sweep(arguments: list[str]) -> None:
     """Train several seeds, the paper's ablation or a grid, and summarise them."""
 
     def run(
-        config: Config = _defaults(arguments),  # noqa: B008
+        config: Config = _defaults(arguments).with_settings(report=False),  # noqa: B008
         seeds: tuple[int, ...] = (0, 1, 2),
         ablation: bool = False,
         grid: tuple[str, ...] = (),
@@ -102,13 +128,17 @@ def sweep(arguments: list[str]) -> None:
 
 
 def export(arguments: list[str]) -> None:
-    """Write a run's weights as an official .cp file."""
+    """Write a run as an ONNX predictor or an official .cp file."""
 
-    def run(run: Positional[Path], format: Literal["official"], out: Path) -> None:
-        """Write a run's weights as a state dict with the official ComEx names."""
-        from comex_fast.jobs.export import export_official
+    def run(run: Positional[Path], format: Literal["onnx", "official"], out: Path) -> None:
+        """Write a run in another program's format.
 
-        export_official(run, out)
+        Args:
+            format: onnx: the predictor with its labels and preprocessing. official: the ComEx code's state dict.
+        """
+        from comex_fast.jobs.export import export_official, export_onnx
+
+        (export_onnx if format == "onnx" else export_official)(run, out)
 
     _parse(run, "export", arguments)
 
@@ -171,7 +201,7 @@ def doctor(arguments: list[str]) -> None:
 
 COMMANDS = {
     command.__name__: command
-    for command in (train, evaluate, predict, sweep, export, prepare, doctor, pretrain, discover)
+    for command in (train, evaluate, predict, report, sweep, export, prepare, doctor, pretrain, discover)
 }
 
 
@@ -184,6 +214,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger = logging.getLogger("comex_fast")
     logger.setLevel(logging.INFO)
     logger.handlers = [logging.StreamHandler()]
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns above this, and refuses twice as many.
     try:
         if name not in COMMANDS:
             raise InputError(f"there is no command {name!r}; choose from {', '.join(COMMANDS)}")
@@ -208,10 +239,10 @@ def _defaults(arguments: list[str]) -> Config:
     parser.add_argument("--recipe")
     parser.add_argument("--method", default="comex")
     parser.add_argument("--data-dir", "--data_dir")
-    chosen, _ = parser.parse_known_args(arguments)
-    return preset(
-        chosen.preset or ("small" if chosen.data_dir else "digits"), recipe=chosen.recipe, method=chosen.method
-    )
+    parser.add_argument("--labelled")
+    parser.add_argument("--unlabelled")
+    chosen = vars(parser.parse_known_args(arguments)[0])
+    return preset(chosen.pop("preset"), **chosen)
 
 
 def _grid_axis(axis: str, config: Config) -> tuple[str, list[Any]]:

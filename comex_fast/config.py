@@ -1,7 +1,7 @@
 """Every setting, in groups. Names are unique across the groups, so flags and overrides need no prefix."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from comex_fast.errors import InputError
 
@@ -9,10 +9,23 @@ from comex_fast.errors import InputError
 _NAMES = ("preset", "recipe", "method")
 
 
+class Classes(NamedTuple):
+    base: int
+    novel: int
+
+
 @dataclass(frozen=True)
 class Data:
     """The images and their split into base and novel classes."""
 
+    labelled: str | None = None
+    """Your own labelled photos: a folder of class folders, or a CSV file with the columns path and label."""
+    unlabelled: str | None = None
+    """The folder of photos to sort, at any depth. It may hold known classes too."""
+    truth: str | None = None
+    """Labels for some or all of --unlabelled, as class folders or a CSV file. They are used only for scoring."""
+    held_out: float = 0.2
+    """Share of each --labelled class that is kept out of training, to measure base accuracy."""
     dataset: Literal["digits", "folders", "cifar10", "cifar100", "imagenet"] = "folders"
     """What --data-dir holds, or what to download or generate without it."""
     data_dir: str | None = None
@@ -21,14 +34,20 @@ class Data:
     """Download CIFAR into --data-dir if it is not there."""
     imagenet_split: Literal["a", "b", "c"] = "a"
     """Which published set of 30 ImageNet classes is novel."""
-    num_base_classes: int = 5
-    """The first classes in sorted order are labelled."""
-    num_novel_classes: int = 5
-    """The classes after those are unlabelled."""
+    num_base_classes: int | None = 5
+    """The first classes in sorted order are labelled. None: all of --labelled."""
+    num_novel_classes: int | Literal["auto"] = 5
+    """The classes after those are unlabelled. auto estimates their number."""
     train_per_class: int | None = None
     """Use only the first training images of each class."""
     test_per_class: int | None = None
     """Use only the first test images of each class."""
+
+    @property
+    def classes(self) -> Classes:
+        """The counts to build a model for. Until a survey has settled `auto`, one novel class stands in."""
+        assert self.num_base_classes is not None, "reading the labels settles this"
+        return Classes(self.num_base_classes, 1 if self.num_novel_classes == "auto" else self.num_novel_classes)
 
 
 @dataclass(frozen=True)
@@ -82,6 +101,8 @@ class Architecture:
     """resnet18, smallnet or convnet from scratch; or pretrained, by a torchvision/, timm/ or Hugging Face name."""
     frozen_views: int = 0
     """If not 0, freeze the encoder and train on this many cached views of each image."""
+    tune_blocks: int | None = None
+    """Train only this many of a pretrained encoder's last blocks. None: all of it."""
     whiten: bool = False
     """Damp the directions in which a frozen encoder's features vary within the base classes."""
     pretrained: str | None = None
@@ -116,6 +137,8 @@ class Objective:
     """With a frozen encoder, take a novel row's second view from one of its nearest images, of this many."""
     graph_start: bool = False
     """Start the novel prototypes from a spectral clustering of the features, replacing any that --pretrained gave."""
+    survey: bool = False
+    """Before discovery, find known classes among the unlabelled images, and the novel classes' sizes."""
     class_prior: bool = False
     """Estimate the novel classes' sizes as BYOP does, instead of taking them to be equal."""
 
@@ -145,6 +168,8 @@ class Schedule:
     """Share of base rows in a batch, with an epoch as one pass over them. None: in proportion to the two sets."""
     base_lr: float = 0.2
     min_lr: float = 0.001
+    encoder_lr_scale: float = 1.0
+    """The encoder's learning rate, as a share of the experts'."""
     momentum: float = 0.9
     pretrain_weight_decay: float = 1e-4
     weight_decay: float = 1.5e-4
@@ -186,6 +211,8 @@ class Execution:
     tensorboard: bool = False
     wandb: str | None = None
     """Log to this Weights & Biases project, as PROJECT or ENTITY/PROJECT."""
+    report: bool = True
+    """Write report.html at the end."""
     profile: bool = False
     """Write a trace of a few steps of each phase to the run folder."""
 
@@ -197,7 +224,7 @@ class Config:
     preset: str = "cifar10"
     """Where the other defaults come from. `comex-fast train --preset NAME --help` shows them."""
     recipe: str = "paper"
-    """A set of changes to the preset: paper, best, uno-v2, or fast for ImageNet."""
+    """A set of changes to the preset: paper, best or uno-v2; fast for ImageNet; last-blocks or fine-tune for frozen."""
     method: Literal["comex", "uno"] = "comex"
     """uno turns the batch experts and the queue off."""
     data: Data = Data()
@@ -228,6 +255,10 @@ class Config:
             for title, group in self.groups().items()
         }
         return replace(self, **groups, **{name: values[name] for name in values.keys() & _NAMES})
+
+    @property
+    def surveys(self) -> bool:
+        return self.objective.survey or self.data.num_novel_classes == "auto"
 
     @property
     def run_folder(self) -> str:

@@ -25,6 +25,4 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise InputError(
-            f'{module} cannot be imported ({error}); in the comex-fast checkout, run: pip install ".[{extra}]"'
-        ) from error
+        raise InputError(f'{module} cannot be imported ({error}); run: pip install "comex-fast[{extra}]"') from error

@@ -10,9 +10,21 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from comex_fast.config import Preprocessing
+from comex_fast.config import Config, Preprocessing
 from comex_fast.errors import InputError, import_extra
 from comex_fast.method.encoders import FROM_SCRATCH, Encoder
+from comex_fast.method.model import Model
+
+
+def build_model(config: Config) -> Model:
+    name, tuned = config.architecture.encoder, config.architecture.tune_blocks
+    encoder = build_encoder(name, config.preprocessing)
+    if tuned:
+        blocks = encoder.blocks()
+        if tuned > len(blocks):
+            raise InputError(f"--tune-blocks is {tuned}, but {name} has {len(blocks)} blocks")
+        encoder.freeze_before(blocks[-tuned])
+    return Model(encoder, config)
 
 
 def build_encoder(name: str, preprocessing: Preprocessing) -> Encoder:
@@ -68,7 +80,9 @@ def _transformers(name: str) -> tuple[nn.Module, Any]:
     transformers = import_extra("transformers", "encoders")
     transformers.logging.disable_progress_bar()
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
+    # A config.json may name an attention kernel, which transformers would download and run.
+    settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, attn_implementation=None)
+    model = transformers.AutoModel.from_pretrained(name, config=settings, trust_remote_code=False, dtype=torch.float32)
     interpolation = "bicubic" if int(processor.resample) == 3 else "bilinear"  # Pillow's numbering.
     return _Pooled(getattr(model, "vision_model", model)), (processor.image_mean, processor.image_std, interpolation)
 
@@ -82,6 +96,9 @@ class _Pooled(nn.Module):
         # Published ViT classifiers hold no weights for the pooling layer that the bare model adds.
         if hasattr(getattr(model, "pooler", None), "dense"):
             model.pooler = None
+        for name, parameter in model.named_parameters():
+            if name.endswith("mask_token"):  # It gets no gradient here, and DDP would wait for one.
+                parameter.requires_grad_(False)
         self.options = (
             {"interpolate_pos_encoding": True}
             if "interpolate_pos_encoding" in signature(model.forward).parameters

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import fields
+from numbers import Real
 from typing import Literal, get_args, get_origin
 
 from comex_fast.config import Config, flag
@@ -12,18 +13,23 @@ RESIDENT_SIZE = 64
 MAX_CLASSES = 100_000
 MAX_QUEUE_SIZE = 1_000_000
 MAX_IMAGE_SIZE = 2048
+MAX_PIXELS = 400_000_000
+"""A larger picture is skipped by its header. This is twice the largest phone sensor."""
 
 _TINY = 1e-9
 _RANGES: dict[tuple[float, float], str] = {
     (0, 1): "pad_prob flip_prob jitter_prob grey_prob blur_prob solarise_prob equalise_prob small_probs "
     "queue_alpha momentum hw_decoder_load",
+    (0, 0.9): "held_out",
     (_TINY, 1): "centre_crop min_area small_area base_share",
-    (0, math.inf): "pad rotate jitter noise small_crops frozen_views reg_weight batch_expert_weight pretrain_epochs "
+    (0, math.inf): "pad rotate jitter noise reg_weight batch_expert_weight pretrain_epochs "
     "epochs warmup_epochs min_lr pretrain_weight_decay weight_decay cache_gb checkpoint_minutes "
-    "inter_class_weight intra_class_weight neighbours",
-    (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr",
-    (1, math.inf): "train_per_class test_per_class hidden_dim proj_dim num_heads overcluster_factor sinkhorn_iters "
-    "workers prefetch log_every",
+    "inter_class_weight intra_class_weight",
+    (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr encoder_lr_scale",
+    (1, math.inf): "train_per_class test_per_class log_every tune_blocks",
+    (1, 65_536): "hidden_dim proj_dim",
+    (1, 1000): "num_heads overcluster_factor sinkhorn_iters workers prefetch",
+    (0, 1000): "small_crops frozen_views neighbours",
     (2, math.inf): "batch_size",
     (0, 2**32 - 1): "seed",
     (0, MAX_QUEUE_SIZE): "queue_size",
@@ -38,8 +44,10 @@ def check(config: Config) -> None:
     for (low, high), names in _RANGES.items():
         for name in names.split():
             values = settings[name] if isinstance(settings[name], tuple) else (settings[name],)
-            if not all(value is None or (low <= value <= high and math.isfinite(value)) for value in values):
-                floor = "above 0" if low == _TINY else f"at least {low}"
+            if name == "num_novel_classes" and values == ("auto",):
+                continue
+            if not all(value is None or _is_between(value, low, high) for value in values):
+                floor = "above 0" if low == _TINY else f"at least {low:,}"
                 ceiling = "" if high == math.inf else f" and at most {high:,}"
                 raise InputError(f"{flag(name)} must be {floor}{ceiling}, not {settings[name]}")
     for group in config.groups().values():
@@ -49,7 +57,18 @@ def check(config: Config) -> None:
                 raise InputError(f"{flag(field.name)} must be one of {choices}, not {settings[field.name]!r}")
 
     augmentation, architecture, size = config.augmentation, config.architecture, config.preprocessing.image_size
+    data = config.data
     conflicts = {
+        "--labelled and --unlabelled must be given together": bool(data.labelled) != bool(data.unlabelled),
+        "give either --data-dir, or --labelled and --unlabelled": data.labelled and data.data_dir,
+        "--truth needs --labelled and --unlabelled": data.truth and not data.labelled,
+        "--num-base-classes may be None only with --labelled": data.num_base_classes is None and not data.labelled,
+        "--survey sets the clusters' sizes, so it cannot go with --class-prior": (
+            config.surveys and config.objective.class_prior
+        ),
+        "--tune-blocks and --encoder-lr-scale need an encoder that trains; add --recipe last-blocks": (
+            architecture.frozen_views and (architecture.tune_blocks or config.schedule.encoder_lr_scale != 1)
+        ),
         "--no-class-experts and --no-batch-experts leave nothing to train": not (
             architecture.class_experts or architecture.batch_experts
         ),
@@ -74,3 +93,7 @@ def check(config: Config) -> None:
     for message, applies in conflicts.items():
         if applies:
             raise InputError(message)
+
+
+def _is_between(value: object, low: float, high: float) -> bool:
+    return isinstance(value, Real) and low <= float(value) <= high and math.isfinite(value)

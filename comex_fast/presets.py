@@ -99,6 +99,9 @@ _BEST: Settings = {"reg_weight": 0.1, "calibrate": True}
 _BEST_FROZEN = _BEST | {"whiten": True, "neighbours": 10, "graph_start": True}
 # Starting from good clusters, small heads and half the epochs are enough.
 _BEST_FROZEN |= {"hidden_dim": 512, "proj_dim": 128, "epochs": 10}
+# Whitening and neighbours need cached features. Steps that suit the experts would wreck pretrained weights.
+_FINE_TUNE = _BEST_FROZEN | {"frozen_views": 0, "whiten": False, "neighbours": 0}
+_FINE_TUNE |= {"batch_size": 64, "base_lr": 0.05, "encoder_lr_scale": 0.002}
 _IMAGENETS = [name for name in PRESETS if name.startswith("imagenet")]
 
 # What each recipe changes, for the presets that have it.
@@ -114,12 +117,21 @@ RECIPES: dict[str, dict[str, Settings]] = {
     }
     | dict.fromkeys(_IMAGENETS, _UNO_V2_IMAGENET),
     "fast": {name: {"start_size": 128, "pretrain_epochs": 30, "epochs": 20, "warmup_epochs": 3} for name in _IMAGENETS},
+    "last-blocks": {"frozen": _FINE_TUNE | {"tune_blocks": 2, "encoder_lr_scale": 0.01}},
+    "fine-tune": {"frozen": _FINE_TUNE},
 }
+# What `labelled` changes in any preset.
+_PHOTOS: Settings = {"num_base_classes": None, "num_novel_classes": "auto", "survey": True, "calibrate": True}
 METHODS: dict[str, Settings] = {"comex": {}, "uno": {"batch_experts": False, "queue_size": 0}}
 
 
-def preset(name: str = "digits", *, recipe: str | None = None, method: str = "comex", **settings: Any) -> Config:
-    """A preset's configuration, with any settings changed: `preset("cifar10", data_dir="data", epochs=20)`."""
+def preset(name: str | None = None, *, recipe: str | None = None, method: str = "comex", **settings: Any) -> Config:
+    """A preset's configuration, with any settings changed: `preset("cifar10", data_dir="data", epochs=20)`.
+
+    Without a name it is frozen for `labelled` photos, small for a `data_dir`, and else digits.
+    """
+    has_photos = bool(settings.get("labelled") or settings.get("unlabelled"))
+    name = name or ("frozen" if has_photos else "small" if settings.get("data_dir") else "digits")
     if name not in PRESETS:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
     recipe = recipe or PRESETS[name].get("recipe", "paper")
@@ -129,4 +141,5 @@ def preset(name: str = "digits", *, recipe: str | None = None, method: str = "co
     if method not in METHODS:
         raise InputError(f"there is no --method {method}; choose from {', '.join(METHODS)}")
     names = {"preset": name, "recipe": recipe, "method": method}
-    return Config().with_settings(**PRESETS[name] | RECIPES[recipe][name] | METHODS[method] | names | settings)
+    defaults = PRESETS[name] | RECIPES[recipe][name] | METHODS[method] | (_PHOTOS if has_photos else {})
+    return Config().with_settings(**defaults | names | settings)

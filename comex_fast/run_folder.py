@@ -1,7 +1,7 @@
 """A run's files: their names, their format version, and who may write them."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import distributions
 from pathlib import Path
@@ -15,11 +15,15 @@ from torch import Tensor
 from comex_fast.config import Config, flag
 from comex_fast.errors import InputError, TrainingError
 from comex_fast.files import PARTIAL_SUFFIX, read_json, replacing, write_json
+from comex_fast.method.encoders import FROM_SCRATCH
+from comex_fast.method.model import Model
+from comex_fast.method.survey import Survey
 
 FORMAT = 1
 _PACKAGES = ("comex-fast", "torch", "torchvision", "triton", "numpy", "pillow", "timm", "transformers")
 # The images may move; `describe` compares what they are instead.
-_LOCATIONS = ("data_dir", "download")
+_LOCATIONS = ("data_dir", "download", "labelled", "unlabelled", "truth")
+_PATHS = ("data_dir", "labelled", "unlabelled", "truth", "encoder")
 
 
 class RunFolder:
@@ -29,10 +33,13 @@ class RunFolder:
         self.checkpoint = self.path / "checkpoint.pt"
         self.pretrained = self.path / "pretrained.safetensors"
         self.kmeans = self.path / "kmeans.safetensors"
+        self.survey = self.path / "survey.safetensors"
         self.model = self.path / "model.safetensors"
         self.metrics = self.path / "metrics.json"
         self.assignments = self.path / "assignments.csv"
         self.skipped = self.path / "skipped.csv"
+        self.names = self.path / "names.csv"
+        self.report = self.path / "report.html"
         self.log = self.path / "log.jsonl"
 
     @contextmanager
@@ -43,22 +50,25 @@ class RunFolder:
             held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(f"another process is writing {self.path}; wait for it or choose another --out") from None
-        except (FileExistsError, NotADirectoryError):
-            raise InputError(f"{self.path} cannot be a run folder, because a file is in its way") from None
         with held:
             for abandoned in self.path.glob(f".*{PARTIAL_SUFFIX}"):
                 abandoned.unlink()
             yield
 
     def check_settings(self, config: Config) -> None:
-        """Refuse to continue a run under settings that would change its result."""
+        """Refuse to write over other files, or to continue a run under settings that would change its result."""
+        _check_place(self.config, self.path)
         if not self.config.exists():
+            # A checkpoint is checked when it is read, before anything replaces it.
+            if foreign := [own.name for own in vars(self).values() if own.is_file() and own != self.checkpoint]:
+                raise InputError(f"{self.path} is no run folder, and a run would replace its {', '.join(foreign)}")
             return
         stored, free = self.read_config().settings(), {*vars(config.execution), *_LOCATIONS}
+        requested = self.read_config(requested=True).settings()
         changes = [
-            f"{flag(name)} was {stored[name]}, is now {value}"
+            f"{flag(name)} was {requested[name]}, is now {value}"
             for name, value in config.settings().items()
-            if name not in free and stored[name] != value
+            if name not in free and value not in (stored[name], requested[name])
         ]
         if changes:
             raise InputError(f"{self.path} holds a run with other settings: {'; '.join(changes)}. Choose another --out")
@@ -67,24 +77,61 @@ class RunFolder:
         if self.config.exists() and self.read_description()["data_fingerprint"] != fingerprint:
             raise InputError(f"the training images are not those that {self.path} was trained on")
 
-    def describe(self, config: Config, **facts: Any) -> None:
-        """Write config.json: the settings, then `facts`, which hold what each `auto` turned out to mean."""
-        write_json(
-            self.config, {"format": FORMAT, "settings": config.settings(), **facts, "versions": package_versions()}
-        )
+    def describe(self, requested: Config, resolved: Config, **facts: Any) -> None:
+        """Write config.json. `facts` hold what each `auto` of the execution settings turned out to mean."""
+        settings = resolved.settings()
+        for name in _PATHS:  # Later commands may start in another folder.
+            if (
+                settings[name]
+                and (name != "encoder" or settings[name] not in FROM_SCRATCH)
+                and Path(settings[name]).expanduser().exists()
+            ):
+                settings[name] = str(Path(settings[name]).expanduser().absolute())
+        asked = {name: value for name, value in requested.settings().items() if value != settings[name]}
+        content = {"settings": settings, "requested": asked, **facts, "versions": package_versions()}
+        write_json(self.config, {"format": FORMAT, **content})
 
     def read_description(self) -> dict[str, Any]:
         if not self.config.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no config.json")
-        return _check_format(read_json(self.config), self.config, "settings")
+        return _check_format(read_json(self.config), self.config, "settings", "base_classes", "data_fingerprint")
 
-    def read_config(self) -> Config:
-        return Config().with_settings(**self.read_description()["settings"])
+    def read_config(self, *, requested: bool = False) -> Config:
+        """With the class counts that the run found and absolute paths, or as they were `requested`."""
+        description = self.read_description()
+        return Config().with_settings(
+            **description["settings"] | (description.get("requested", {}) if requested else {})
+        )
 
-    def read_model(self) -> dict[str, Tensor]:
+    def check_output(self, out: Path) -> None:
+        """Refuse a command's --out where writing would fail at the end, or would destroy part of this run."""
+        if out.is_dir():
+            raise InputError(f"--out {out} is a folder; name a file")
+        _check_place(out, out)
+        if out.resolve() in (own.resolve() for own in vars(self).values()):
+            raise InputError(f"--out {out} is one of the run's own files; choose another name")
+
+    def check_finished(self) -> None:
         if not self.model.exists():
             raise InputError(f"{self.path} has not finished discovery; run its train command again to resume")
-        return read_tensors(self.model)
+
+    def load_model(self, model: Model) -> None:
+        _load_weights(model, self.model, model.state_dict().keys())
+
+    def load_pretraining(self, model: Model) -> None:
+        _load_weights(model, self.pretrained, model.pretrained_state().keys())
+
+    def write_survey(self, survey: Survey) -> None:
+        write_tensors(self.survey, {name: torch.as_tensor(value) for name, value in survey._asdict().items()})
+
+    def read_survey(self) -> Survey | None:
+        if not self.survey.exists():
+            return None
+        stored = read_tensors(self.survey)
+        if stored.keys() != set(Survey._fields):
+            raise InputError(f"{self.survey} was not written by comex-fast")
+        values: dict[str, Any] = {name: part.numpy() if part.ndim else part.item() for name, part in stored.items()}
+        return Survey(**values)
 
     def write_checkpoint(self, state: dict[str, Any]) -> None:
         try:
@@ -97,7 +144,7 @@ class RunFolder:
     def read_checkpoint(self) -> dict[str, Any] | None:
         if not self.checkpoint.exists():
             return None
-        return _check_format(read_torch_file(self.checkpoint), self.checkpoint, "phase")
+        return _check_format(read_torch_file(self.checkpoint), self.checkpoint, "phase", "step")
 
 
 def package_versions() -> dict[str, str]:
@@ -125,8 +172,21 @@ def read_torch_file(path: Path) -> Any:
         raise InputError(f"{path} is damaged, or is not a checkpoint of tensors ({type(error).__name__})") from error
 
 
-def _check_format(content: Any, path: Path, required: str) -> dict[str, Any]:
-    if not (isinstance(content, dict) and isinstance(content.get("format"), int) and required in content):
+def _check_place(file: Path, out: Path) -> None:
+    if not next(folder for folder in file.absolute().parents if folder.exists()).is_dir():
+        raise InputError(f"--out {out} cannot be written, because a file is in its way")
+
+
+def _load_weights(model: Model, path: Path, names: Iterable[str]) -> None:
+    stored, own = read_tensors(path), model.state_dict()
+    for name in sorted({*names, *stored}):
+        if name not in stored or name not in own or stored[name].shape != own[name].shape:
+            raise InputError(f"{path} is from a run with other classes or another model: they differ in {name}")
+    model.load_state_dict(stored, strict=False)
+
+
+def _check_format(content: Any, path: Path, *required: str) -> dict[str, Any]:
+    if not (isinstance(content, dict) and isinstance(content.get("format"), int) and content.keys() >= set(required)):
         raise InputError(f"{path} was not written by comex-fast")
     if content["format"] > FORMAT:
         raise InputError(f"{path} has format {content['format']}, and this comex-fast reads up to {FORMAT}: upgrade it")

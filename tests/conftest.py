@@ -8,7 +8,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+import comex_fast
 from comex_kernels.backends import HAS_TRITON
+from helpers import album_config, write_album
 
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 
@@ -42,3 +44,24 @@ def backend(request, monkeypatch):
 
         kernel_guards.install(monkeypatch)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def dinov2(tmp_path_factory):
+    """A folder with a tiny random DINOv2."""
+    transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("dinov2")
+    config = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=2, num_attention_heads=2, patch_size=4, image_size=32
+    )
+    torch.manual_seed(0)
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    transformers.BitImageProcessor(image_mean=[0.1, 0.2, 0.3], image_std=[0.5] * 3).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def album(dinov2, tmp_path_factory):
+    """known/, pile/ and a finished run/ on them, which tests must not change."""
+    root = write_album(tmp_path_factory.mktemp("album"))
+    comex_fast.train(album_config(root, dinov2, root / "run", truth=root / "pile", report=True))
+    return root

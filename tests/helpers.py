@@ -1,5 +1,6 @@
 """Small data sets and runs that several test files use."""
 
+import csv
 import sys
 
 import numpy as np
@@ -31,11 +32,12 @@ TINY = {
 
 def tiny(out, **settings):
     """The digits, five steps to an epoch of discovery."""
-    return preset("digits", **TINY | {"out": out} | settings)
+    return preset("digits", **TINY | {"out": out, "report": False} | settings)
 
 
 def tiny_flags(out, **settings):
-    return [word for name, value in (TINY | {"out": out} | settings).items() for word in (flag(name), str(value))]
+    values = TINY | {"out": out} | settings
+    return ["--no-report", *(word for name, value in values.items() for word in (flag(name), str(value)))]
 
 
 def photo(seed, size=(120, 90)):
@@ -52,6 +54,41 @@ def write_tree(root, classes=("ant", "bee", "cat", "dog"), train=6, test=2, size
             for seed in [next(seeds) for _ in range(count)]:
                 photo(seed, size).save(root / part / name / f"{seed * 7919 % 10007:05d}.jpg")
     return root
+
+
+KNOWN = ["<b>ant & co", "=bee", "café"]
+PILE = {"<b>ant & co": 8, "café": 8, "large": 70, "medium": 30, "small": 15}
+
+
+def scene(name, seed, size=(24, 24)):
+    """A picture of one class: its own colour, under a faint pattern."""
+    colours = ["red", "green", "blue", "yellow", "magenta", "cyan"]
+    colour = dict(zip(dict.fromkeys([*KNOWN, *PILE]), colours, strict=True))[name]
+    return Image.blend(Image.new("RGB", size, colour), photo(seed, size), 0.25)
+
+
+def write_album(root):
+    """Labelled classes, and a pile of unequal new ones with some known images, in mixed sizes and formats."""
+    seeds = iter(range(10**6))
+    for folder, counts in ("known", dict.fromkeys(KNOWN, 20)), ("pile", PILE):
+        for name, count in counts.items():
+            (root / folder / name).mkdir(parents=True)
+            for seed in [next(seeds) for _ in range(count)]:
+                file = f"{seed * 7919 % 10007}\"'><img src=x onerror=alert(1)>.{['png', 'jpg', 'webp'][seed % 3]}"
+                scene(name, seed, (20 + seed % 7, 20 + seed % 11)).save(root / folder / name / file)
+    return root
+
+
+def album_config(root, encoder, out, **settings):
+    small = {"image_size": 16, "hidden_dim": 32, "proj_dim": 16, "device": "cpu", "precision": "fp32", "report": False}
+    plain = {"jitter_prob": 0.0, "grey_prob": 0.0}  # Colour is all that tells these classes apart.
+    folders = {"labelled": root / "known", "unlabelled": root / "pile", "encoder": encoder, "out": out}
+    return preset(**small | plain | folders | settings)
+
+
+def read_rows(path):
+    with path.open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
 def assert_same_weights(first_run, second_run, tolerance=0.0):

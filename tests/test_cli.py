@@ -7,6 +7,7 @@ import pytest
 
 from comex_fast.cli import main
 from comex_fast.jobs import doctor
+from helpers import photo
 
 
 @pytest.mark.parametrize(
@@ -32,16 +33,61 @@ from comex_fast.jobs import doctor
         ("--pretrained nowhere.cp", "there is no file"),
         ("--pretrained file", "file is damaged"),
         ("evaluate .", "is not a run folder"),
+        ("report .", "is not a run folder"),
+        ("export . --format onnx --out model.onnx", "is not a run folder"),
+        ("export . --format onnx --out empty", "is a folder; name a file"),
+        ("export . --format official --out model.safetensors", "one of the run's own files"),
+        ("predict . known --out file/labels.csv", "a file is in its way"),
         ("prepare nowhere copy", "is not a folder"),
+        ("--num-novel-classes 100001", "at most 100,000"),
+        ("--image-size 4096", "at most 2,048"),
+        ("--queue-size 1000000 --proj-dim 65536", "lower --queue-size"),
+        ("--out known", "a run would replace its report.html"),
+        ("--labelled known", "must be given together"),
+        ("--labelled known --unlabelled known --data-dir .", "either --data-dir"),
+        ("--labelled nowhere --unlabelled known", "does not exist"),
+        ("--labelled empty --unlabelled known", "has no class folders"),
+        ("--labelled file --unlabelled known", "needs a header row"),
+        ("--labelled known --unlabelled nowhere", "nowhere is not a folder"),
+        ("--labelled known --unlabelled empty", "needs at least 2 readable images"),
+        ("--labelled known --unlabelled known", "beside 1 labelled"),
+        ("--labelled known --unlabelled phone", "HEIC is not supported"),
+        ("--labelled known --unlabelled pile --num-novel-classes 3", "more than the 2 unlabelled images"),
+        ("--labelled known --unlabelled pile --num-base-classes 2", "but known has 1"),
+        ("--labelled known --unlabelled pile --truth known", "labels none of the files"),
+        ("--labelled known --unlabelled pile --tune-blocks 2", "add --recipe last-blocks"),
+        ("--encoder resnet18 --tune-blocks 9", "resnet18 has 8 blocks"),
     ],
 )
 def test_bad_input(arguments, words, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").write_text("mine")
+    (tmp_path / "empty").mkdir()
+    for name in "known/cat/a.png", "known/report.html", "pile/b.png", "pile/c.png", "phone/d.HEIC":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        photo(0, (8, 8)).save(tmp_path / name, "png") if name.endswith("png") else (tmp_path / name).touch()
     assert main(arguments.split()) == 2
     assert words in capsys.readouterr().err
     assert (tmp_path / "file").read_text() == "mine"
     assert not list(tmp_path.rglob("config.json")), "a refused run must not claim its folder"
+
+
+@pytest.mark.parametrize(
+    ("module", "arguments", "extra"),
+    [
+        ("timm", "--encoder timm/resnet18.a1_in1k", "encoders"),
+        ("transformers", "--encoder facebook/dinov2-small", "encoders"),
+        ("nvidia.dali", "--loader dali", "dali-cuda1"),
+        ("tensorboard", "--tensorboard", "tensorboard"),
+        ("wandb", "--wandb ncd", "wandb"),
+        ("onnxruntime", "export {run} --format onnx --out model.onnx", "export"),
+    ],
+)
+def test_a_missing_extra_gives_its_install_command(module, arguments, extra, album, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, module, None)
+    assert main(arguments.format(run=album / "run").split()) == 2
+    assert f'pip install "comex-fast[{extra}' in capsys.readouterr().err
 
 
 def test_an_unknown_flag():

@@ -130,6 +130,14 @@ def test_unusual_settings_still_learn(settings, tmp_path, caplog):
     assert ("raise --batch-size" in caplog.text) == (settings == {"batch_size": 4})
 
 
+def test_batch_16_with_50_clusters(tmp_path, caplog):
+    data = write_tree(tmp_path / "data", classes=[f"{number:02d}" for number in range(55)], train=2, test=1)
+    comex_fast.train(tiny(tmp_path / "run", data_dir=data, num_novel_classes=50, batch_size=16, base_lr=0.02))
+    records = [json.loads(line) for line in (tmp_path / "run/log.jsonl").read_text().splitlines()]
+    assert records[-1]["step"] == 12 and records[-1]["loss"] < records[-2]["loss"]
+    assert "15 novel rows for 50 clusters" in caplog.text
+
+
 def test_a_collapse_is_reported(tmp_path, caplog):
     comex_fast.train(tiny(tmp_path))
     assert "one cluster" not in caplog.text

@@ -1,5 +1,6 @@
 """A numbered collection of pictures, in files or in memory."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -42,6 +43,14 @@ class Images:
     def take(self, rows: np.ndarray) -> Self:
         pixels = None if self.pixels is None else self.pixels[rows]
         return type(self)([self.paths[row] for row in rows.tolist()], self.sizes[rows], self.kinds[rows], pixels)
+
+    def readable(self, damaged: list[str], limit: int | None = None) -> Self:
+        """The first pictures that can be read. The paths of all that cannot are added to `damaged`."""
+        damaged += [self.paths[row] for row in np.flatnonzero(self.kinds == Kind.DAMAGED)]
+        return self.take(np.flatnonzero(self.kinds != Kind.DAMAGED)[:limit])
+
+    def file_name(self, row: int) -> str:
+        return self.paths[row].rpartition(os.sep)[2]
 
     def read(self, row: int) -> Image.Image:
         return read_picture(self.paths[row]) if self.pixels is None else Image.fromarray(self.pixels[row])

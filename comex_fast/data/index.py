@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from comex_fast.data.images import Images
 from comex_fast.data.pictures import Kind, is_picture_name, probe
-from comex_fast.files import replacing
+from comex_fast.files import write_cache
 
 _READING_THREADS = 8
 
@@ -35,6 +35,12 @@ def is_visible(folder_name: str) -> bool:
     return not folder_name.startswith(".") and folder_name not in ("__MACOSX", "@eaDir")
 
 
+def class_folders(folder: Path) -> list[str]:
+    if not folder.is_dir():
+        return []
+    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and is_visible(entry.name))
+
+
 def index_folder(folder: Path, cache_dir: Path) -> Images:
     """Every picture under `folder`, damaged ones included."""
     folder = folder.absolute()
@@ -42,10 +48,7 @@ def index_folder(folder: Path, cache_dir: Path) -> Images:
     stored = _read_if_current(cache)
     if stored is None:
         stored = _scan(folder)
-        with suppress(OSError):  # Without a writable cache, the next start is only slower.
-            cache.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(cache, durable=False) as file:
-                file.write(safetensors.numpy.save(stored))
+        write_cache(cache, safetensors.numpy.save(stored))
     paths, facts = _unpack(stored["paths"]), stored["facts"].copy()
     # Mending a file in place does not change its folder's time.
     for row in np.flatnonzero(facts[:, 2] == Kind.DAMAGED):

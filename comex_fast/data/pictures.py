@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
+# Pillow cannot read these, but a phone's photos must be listed as skipped and not vanish.
+_HEIC = (".heic", ".heif")
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 # Pillow reports a malformed file through any of these.
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
@@ -21,7 +23,7 @@ class Kind(IntEnum):
 
 
 def is_picture_name(name: str) -> bool:
-    return not name.startswith(".") and name.lower().endswith(EXTENSIONS)
+    return not name.startswith(".") and name.lower().endswith(EXTENSIONS + _HEIC)
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
@@ -52,6 +54,14 @@ def probe(path: str) -> tuple[int, int, Kind]:
         return *read_picture(path).size, Kind.UNUSUAL
     except DECODING_ERRORS:
         return 0, 0, Kind.DAMAGED
+
+
+def why_unreadable(path: str) -> str:
+    try:
+        read_picture(path)
+    except DECODING_ERRORS as error:
+        return "HEIC is not supported; export it as JPEG" if path.lower().endswith(_HEIC) else str(error)
+    return "it could not be read while the run loaded it"
 
 
 def _is_plain(image: ImageFile.ImageFile) -> bool:

@@ -1,7 +1,6 @@
 """The benchmark data sets, read class by class and split into base and novel."""
 
 import csv
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
@@ -12,8 +11,8 @@ import numpy as np
 from comex_fast.bars import chore
 from comex_fast.config import Data
 from comex_fast.data.images import Images
-from comex_fast.data.index import index_folder, is_visible
-from comex_fast.data.pictures import Kind, is_picture_name
+from comex_fast.data.index import class_folders, index_folder
+from comex_fast.data.pictures import is_picture_name
 from comex_fast.data.task import Task, Truth
 from comex_fast.errors import InputError
 
@@ -30,33 +29,34 @@ class Source:
 
 def load_benchmark(data: Data, cache_dir: Path) -> tuple[Task, Truth]:
     source = _open(data, cache_dir)
-    wanted = data.num_base_classes + data.num_novel_classes
+    num_base, wanted = _class_counts(data, len(source.classes))
     if wanted > len(source.classes):
         raise InputError(
-            f"--num-base-classes {data.num_base_classes} and --num-novel-classes {data.num_novel_classes} need "
+            f"--num-base-classes {num_base} and --num-novel-classes {data.num_novel_classes} need "
             f"{wanted} classes, but {data.data_dir or data.dataset} has {len(source.classes)}"
         )
     train, test, damaged = [], [], list[str]()
     for name in chore(source.classes[:wanted], "indexing", unit="class"):
-        train.append(_first_readable(source.train(name), data.train_per_class, damaged))
-        test.append(_first_readable(source.test(name), data.test_per_class, damaged))
+        train.append(source.train(name).readable(damaged, data.train_per_class))
+        test.append(source.test(name).readable(damaged, data.test_per_class))
         if not len(train[-1]):
             raise InputError(f"class {name} has no readable training image in {data.data_dir}")
 
     images = Images.join(train + test)
     train_labels, test_labels = (np.repeat(np.arange(wanted), [len(part) for part in parts]) for parts in (train, test))
-    base = np.flatnonzero(train_labels < data.num_base_classes)
+    base = np.flatnonzero(train_labels < num_base)
     # In order of file name, so that a novel image's position says nothing about its folder.
-    novel = np.array(
-        sorted(range(len(base), len(train_labels)), key=lambda row: images.paths[row].rpartition(os.sep)[2])
-    )
-    task = Task(images, base, train_labels[base], novel, source.classes[: data.num_base_classes], damaged)
-    return task, Truth(train_labels[novel], np.arange(len(train_labels), len(images)), test_labels)
+    novel = np.array(sorted(range(len(base), len(train_labels)), key=images.file_name))
+    task = Task(images, base, train_labels[base], novel, source.classes[:num_base], damaged)
+    test_rows = np.arange(len(train_labels), len(images))
+    return task, Truth(train_labels[novel], test_rows, test_labels, source.classes[num_base:wanted])
 
 
-def _first_readable(images: Images, limit: int | None, damaged: list[str]) -> Images:
-    damaged += [images.paths[row] for row in np.flatnonzero(images.kinds == Kind.DAMAGED)]
-    return images.take(np.flatnonzero(images.kinds != Kind.DAMAGED)[:limit])
+def _class_counts(data: Data, available: int) -> tuple[int, int]:
+    """The base classes, and the classes in all. With `auto`, every class after the base ones is novel."""
+    assert data.num_base_classes
+    novel = max(1, available - data.num_base_classes) if data.num_novel_classes == "auto" else data.num_novel_classes
+    return data.num_base_classes, data.num_base_classes + novel
 
 
 def _open(data: Data, cache_dir: Path) -> Source:
@@ -79,7 +79,7 @@ def _open(data: Data, cache_dir: Path) -> Source:
 
 def _folders(root: Path, data: Data, cache_dir: Path) -> Source:
     train = root / "train"
-    test = next((folder for folder in (root / "val", root / "test") if _class_folders(folder)), None)
+    test = next((folder for folder in (root / "val", root / "test") if class_folders(folder)), None)
     if test is None:
         for flat in (root / "val", root / "test"):
             if flat.is_dir() and any(is_picture_name(path.name) for path in flat.iterdir()):
@@ -89,10 +89,10 @@ def _folders(root: Path, data: Data, cache_dir: Path) -> Source:
                 )
         raise InputError(f"{root} needs test/<class>/ or val/<class>/ folders beside train/")
 
-    classes = imagenet_classes(data) if data.dataset == "imagenet" else _class_folders(train)
+    classes = imagenet_classes(data) if data.dataset == "imagenet" else class_folders(train)
     for folder in (train, test):
-        present = set(_class_folders(folder))
-        used = classes[: data.num_base_classes + data.num_novel_classes]
+        present = set(class_folders(folder))
+        used = classes[: _class_counts(data, len(classes))[1]]
         if missing := [name for name in used if name not in present]:
             some = ", ".join(missing[:5]) + ", ..." * (len(missing) > 5)
             raise InputError(
@@ -104,21 +104,16 @@ def _folders(root: Path, data: Data, cache_dir: Path) -> Source:
     )
 
 
-def _class_folders(folder: Path) -> list[str]:
-    if not folder.is_dir():
-        return []
-    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and is_visible(entry.name))
-
-
 def imagenet_classes(data: Data) -> list[str]:
     """WordNet ids of the published split: base classes, then the chosen novel set, each in sorted order."""
     table = list(csv.DictReader(files("comex_fast.data").joinpath("imagenet_splits.csv").read_text().splitlines()))
     base, novel = (
         sorted(row["wnid"] for row in table if row[key] == "1") for key in ("base", f"novel_{data.imagenet_split}")
     )
-    if data.num_base_classes > len(base) or data.num_novel_classes > len(novel):
+    num_base, wanted = _class_counts(data, 0)
+    if num_base > len(base) or wanted - num_base > len(novel):
         raise InputError(f"the ImageNet splits have {len(base)} base classes and {len(novel)} novel ones")
-    return base[: data.num_base_classes] + novel
+    return base[:num_base] + novel
 
 
 def _cifar(root: Path, name: str, download: bool) -> Source:

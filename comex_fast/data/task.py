@@ -2,16 +2,19 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from comex_fast.data.images import Images
 
+UNKNOWN = -1
+
 
 @dataclass(frozen=True)
 class Task:
-    """What training may see. `base` and `novel` are row numbers in `images`."""
+    """What training may see. `base` and `novel` are the labelled and the unlabelled rows of `images`."""
 
     images: Images
     base: np.ndarray
@@ -21,11 +24,21 @@ class Task:
     damaged: list[str]
     """Files left out because they cannot be read."""
 
+    def with_labels(self, labels: np.ndarray) -> Self:
+        """The task once the novel rows that have a base class among `labels` are moved to it."""
+        known = labels < len(self.base_names)
+        return replace(
+            self,
+            base=np.concatenate([self.base, self.novel[known]]),
+            base_labels=np.concatenate([self.base_labels, labels[known]]),
+            novel=self.novel[~known],
+        )
+
     def fingerprint(self) -> str:
         """Changes with the training images' names, order or labels, and not with where they are kept."""
         digest = hashlib.sha256(self.base_labels.astype("<i8").tobytes())
         for row in np.concatenate([self.base, self.novel]).tolist():
-            digest.update(os.fsencode(self.images.paths[row].rpartition(os.sep)[2]))
+            digest.update(os.fsencode(self.images.file_name(row)))
         return digest.hexdigest()
 
 
@@ -34,5 +47,7 @@ class Truth:
     """What only evaluation may see. Labels count the base classes first, then the novel ones."""
 
     novel_labels: np.ndarray
+    """For each unlabelled image. In a user's pile it may be a base class, or UNKNOWN."""
     test: np.ndarray
     test_labels: np.ndarray
+    novel_names: list[str]

@@ -101,10 +101,10 @@ def _problem(runtime: Runtime) -> tuple[Discovery, list[Tensor]]:
     """The heads of cifar100-50 and a batch of features. On a CPU they are small, for the interpreter's sake."""
     on_gpu = runtime.device.type == "cuda"
     config = preset("cifar100-50") if on_gpu else preset(num_heads=1, queue_size=16, hidden_dim=32, proj_dim=16)
-    rows, dim, data = 256 if on_gpu else 16, 512 if on_gpu else 32, config.data
+    rows, dim, classes = 256 if on_gpu else 16, 512 if on_gpu else 32, config.data.classes
     torch.manual_seed(0)
-    experts = Experts(dim, data.num_base_classes, data.num_novel_classes, config.architecture)
-    batch = [torch.randint(data.num_base_classes, (rows // 2,)), torch.randn(2, rows, dim)]
+    experts = Experts(dim, *classes, config.architecture)
+    batch = [torch.randint(classes.base, (rows // 2,)), torch.randn(2, rows, dim)]
     objective = Discovery(experts, config.objective, Ops.on(runtime.backend))
     return objective, [tensor.to(runtime.device) for tensor in batch]
 

@@ -8,7 +8,7 @@ from contextlib import closing
 from comex_fast.config import Config
 from comex_fast.results.table import markdown_table
 from comex_fast.training.cuda_graph import WARM_UP_CALLS
-from comex_fast.training.phases import Phase, plan_phases
+from comex_fast.training.phases import Phase
 from comex_fast.training.runtime import wait_for
 from comex_fast.training.setup import Setup, set_up
 
@@ -19,9 +19,9 @@ _MOST_STEPS = 200
 def estimate(config: Config) -> str:
     rows, total = [], 0.0
     with set_up(config) as (setup, _):
-        for phase in plan_phases(setup.task, config, setup.world.size):
+        for phase in setup.phases():
             if phase.sampler.novel_rows:
-                setup.feed.keep(setup.task.novel)
+                setup.feed.keep(setup.task.novel, setup.config.data.classes.novel)
             setup.check_kernels(phase)
             for size, epochs in Counter(map(phase.image_size, range(phase.epochs))).items():
                 start_up, compute, data, together = _time_steps(setup, phase, size)

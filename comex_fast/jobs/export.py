@@ -7,22 +7,34 @@ import torch
 
 from comex_fast.errors import InputError
 from comex_fast.files import replacing
-from comex_fast.hub import build_encoder
-from comex_fast.method.model import Model
+from comex_fast.hub import build_model
 from comex_fast.method.official_names import PRETRAINED_MODULES, official_state
-from comex_fast.run_folder import RunFolder, read_tensors
+from comex_fast.results.classifier import Classifier
+from comex_fast.results.onnx_file import onnx_file
+from comex_fast.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+
+def export_onnx(path: str | Path, out: Path) -> None:
+    RunFolder(path).check_output(out)
+    classifier = Classifier(path)
+    content = onnx_file(classifier)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as file:
+        file.write(content)
+    logger.info("Wrote %s, with %d labels. In onnxruntime it answers as predict does", out, len(classifier.labels))
 
 
 def export_official(path: str | Path, out: Path) -> None:
     """Write a .cp file. Before discovery has finished, it is a pretraining one: the encoder and base classifier."""
     run = RunFolder(path)
+    run.check_output(out)
     config, finished = run.read_config(), run.model.exists()
     if not (finished or run.pretrained.exists()):
         raise InputError(f"{run.path} has not finished pretraining; run its train command again to resume")
-    model = Model(build_encoder(config.architecture.encoder, config.preprocessing), config)
-    model.load_state_dict(read_tensors(run.model if finished else run.pretrained), strict=finished)
+    model = build_model(config)
+    (run.load_model if finished else run.load_pretraining)(model)
     state = {
         name: tensor
         for name, tensor in official_state(model).items()

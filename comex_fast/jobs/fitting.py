@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from comex_fast.method.graph import graph_clusters
+from comex_fast.method.survey import Survey, survey
 from comex_fast.method.whitening import Whitening
 from comex_fast.results.calibration import choose_images, fit_readout
 from comex_fast.results.predictions import Predictions
@@ -11,6 +12,8 @@ from comex_fast.training.setup import Setup
 
 # All of them pass through every MLP as one batch.
 _MOST_GRAPH_IMAGES = 10_000
+# Where the clusters are known already, a sample places their centres.
+_SURVEYED_PER_CLUSTER = 100
 
 
 def fit_whitening(setup: Setup) -> None:
@@ -21,16 +24,30 @@ def fit_whitening(setup: Setup) -> None:
         )
 
 
+def take_survey(setup: Setup) -> Survey:
+    config, task, feed = setup.config, setup.task, setup.feed
+    count = config.data.num_novel_classes
+    base, pile = feed.steady_features(task.base), feed.steady_features(task.novel)
+    return survey(base, task.base_labels, pile, None if count == "auto" else count, config.schedule.seed)
+
+
 def start_from_graph(setup: Setup) -> None:
-    experts, seed = setup.model.experts, setup.config.schedule.seed
-    if setup.config.objective.graph_start and len(setup.task.novel) > 1:
-        rows = np.random.default_rng(seed).permutation(setup.task.novel)[:_MOST_GRAPH_IMAGES]
-        features = setup.model.whitening(setup.feed.features(rows).to(setup.runtime.device))
-        experts.start_from(features, graph_clusters(features, experts.clusters, experts.num_heads, seed))
+    """With a survey, the heads that predict start from its clusters."""
+    experts, seed, novel = setup.model.experts, setup.config.schedule.seed, setup.discovery_task.novel
+    if not (setup.config.objective.graph_start or setup.survey) or len(novel) < 2:
+        return
+    most = min(_MOST_GRAPH_IMAGES, _SURVEYED_PER_CLUSTER * experts.num_novel) if setup.survey else _MOST_GRAPH_IMAGES
+    chosen = np.random.default_rng(seed).permutation(len(novel))[:most]
+    features = setup.model.whitening(setup.feed.features(novel[chosen]).to(setup.runtime.device))
+    clusterings = graph_clusters(features, experts.clusters, experts.num_heads, seed)
+    if setup.survey:
+        clusters = torch.from_numpy(setup.survey.labels) - experts.num_base
+        clusterings[0] = clusters[clusters >= 0][chosen].expand(experts.num_heads, -1)
+    experts.start_from(features, clusterings)
 
 
 def calibrate(setup: Setup) -> None:
-    task, model = setup.task, setup.model
+    task, model = setup.discovery_task, setup.model
     if model.readout is None:
         return
     base, novel = choose_images(len(task.base), len(task.novel), setup.config.schedule.seed)

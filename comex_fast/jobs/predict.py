@@ -11,13 +11,17 @@ from comex_fast.bars import chore
 from comex_fast.data.index import walk
 from comex_fast.data.pictures import DECODING_ERRORS, read_picture
 from comex_fast.errors import InputError
-from comex_fast.results.classifier import Classifier, write_answers
+from comex_fast.results.classifier import Classifier
+from comex_fast.results.predictor import check_threshold, write_answers
+from comex_fast.run_folder import RunFolder
 from comex_fast.training.runtime import find_device
 
 logger = logging.getLogger(__name__)
 
 
-def predict(run: Path, paths: Sequence[Path], out: Path, device: str) -> None:
+def predict(run: Path, paths: Sequence[Path], out: Path, device: str, reject_below: float = 0.0) -> None:
+    check_threshold(reject_below)
+    RunFolder(run).check_output(out)
     if missing := [str(path) for path in paths if not path.exists()]:
         raise InputError(f"there is no file or folder {', '.join(missing)}")
     if out.suffix.lower() != ".csv":
@@ -37,7 +41,7 @@ def predict(run: Path, paths: Sequence[Path], out: Path, device: str) -> None:
             yield picture
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_answers(out, ((waiting.popleft(), answer) for answer in classifier.stream(readable())))
+    write_answers(out, ((waiting.popleft(), answer) for answer in classifier.stream(readable(), reject_below)))
 
 
 def _files(paths: Sequence[Path]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""`train`: pretraining, the k-means baseline, discovery and evaluation. Each stage is skipped once its file exists."""
+"""`train`: pretraining, a survey, k-means, discovery and evaluation. A stage is skipped once its file exists."""
 
 import logging
 from contextlib import nullcontext
@@ -8,11 +8,11 @@ import torch
 from comex_fast.config import Config
 from comex_fast.errors import import_extra
 from comex_fast.jobs.evaluation import write_results
-from comex_fast.jobs.fitting import calibrate, fit_whitening, start_from_graph
+from comex_fast.jobs.fitting import calibrate, fit_whitening, start_from_graph, take_survey
 from comex_fast.results.metrics import Metrics, kmeans_clusters
-from comex_fast.run_folder import RunFolder, read_tensors, write_tensors
+from comex_fast.run_folder import RunFolder, write_tensors
 from comex_fast.training.loop import fit
-from comex_fast.training.phases import Phase, plan_phases
+from comex_fast.training.phases import Phase
 from comex_fast.training.pretrained import load_pretrained
 from comex_fast.training.setup import Setup, set_up
 
@@ -27,54 +27,53 @@ def train(config: Config, *, only_pretrain: bool = False) -> Metrics:
             import_extra(module, module)
 
     with set_up(config) as (setup, truth), run.locked() if setup.world.is_first else nullcontext():
-        pretraining, discovery = _prepare(setup, run)
-        model = setup.model
+        _prepare(setup, run, config)
         if run.model.exists():
-            model.load_state_dict(run.read_model())
+            if survey := run.read_survey():
+                setup.adopt(survey)
+            run.load_model(setup.model)
         else:
-            _pretrain(setup, run, pretraining)
+            _pretrain(setup, run)
             if only_pretrain:
                 return {}
-            _discover(setup, run, discovery)
+            if config.surveys:
+                _survey(setup, run)
+                _describe(setup, run, config)
+            _discover(setup, run)
         return write_results(setup, truth, run)
 
 
-def _prepare(setup: Setup, run: RunFolder) -> tuple[Phase, Phase]:
+def _prepare(setup: Setup, run: RunFolder, requested: Config) -> None:
     """Every check that can refuse the run. Only after them does the folder get its config.json."""
-    config, task, world = setup.config, setup.task, setup.world
-    run.check_settings(config)  # Again, now that no other process can be writing them.
-    fingerprint = task.fingerprint()
-    run.check_data(fingerprint)
-    pretraining, discovery = phases = plan_phases(task, config, world.size)
+    run.check_settings(requested)  # Again, now that no other process can be writing them.
+    run.check_data(setup.task.fingerprint())
+    phases = setup.phases()
     if run.model.exists():
-        return phases
+        return
     model = setup.model  # Building it is what refuses an encoder.
-    if config.architecture.pretrained:
-        load_pretrained(model, config.architecture.pretrained)
-    setup.check_kernels(pretraining)
-    setup.check_kernels(discovery)
+    if requested.architecture.pretrained:
+        load_pretrained(model, requested.architecture.pretrained)
+    for phase in phases[: 1 if requested.surveys else 2]:  # A survey changes discovery's shapes.
+        setup.check_kernels(phase)
+    _describe(setup, run, requested)
+    if setup.world.is_first:
+        task = setup.task
+        logger.info("%d labelled and %d unlabelled images; writing to %s", len(task.base), len(task.novel), run.path)
 
+
+def _describe(setup: Setup, run: RunFolder, requested: Config) -> None:
+    task, world = setup.task, setup.world
     world.barrier()
     if world.is_first:
         used = setup.runtime.describe() | {"processes": world.size, "replaced_kernels": list(setup.replaced_kernels)}
-        run.describe(config, **used, base_classes=task.base_names, data_fingerprint=fingerprint)
-        sampler = discovery.sampler
-        logger.info(
-            "%d base and %d novel images, %d + %d to a batch; writing to %s",
-            *(len(task.base), len(task.novel), sampler.base_rows, sampler.novel_rows, run.path),
-        )
-        if sampler.novel_rows < config.data.num_novel_classes:
-            logger.warning(
-                "A batch has %d novel rows for %d clusters, so its pseudo-labels will be vague; raise --batch-size",
-                *(sampler.novel_rows, config.data.num_novel_classes),
-            )
-    return phases
+        run.describe(requested, setup.config, **used, base_classes=task.base_names, data_fingerprint=task.fingerprint())
 
 
-def _pretrain(setup: Setup, run: RunFolder, phase: Phase) -> None:
+def _pretrain(setup: Setup, run: RunFolder) -> None:
+    phase = setup.phases()[0]
     fit_whitening(setup)
     if all(setup.world.gather(run.pretrained.exists())):
-        setup.model.load_state_dict(read_tensors(run.pretrained), strict=False)
+        run.load_pretraining(setup.model)
         return
     if phase.epochs:
         fit(phase, setup.step(phase), setup.feed, run, setup.config, setup.world)
@@ -82,14 +81,28 @@ def _pretrain(setup: Setup, run: RunFolder, phase: Phase) -> None:
         write_tensors(run.pretrained, setup.model.pretrained_state())
 
 
-def _discover(setup: Setup, run: RunFolder, phase: Phase) -> None:
-    config, model, feed, world = setup.config, setup.model, setup.feed, setup.world
-    feed.keep(setup.task.novel)
+def _survey(setup: Setup, run: RunFolder) -> None:
+    # Every rank goes on with the first one's.
+    survey = setup.world.gather(run.read_survey())[0] or setup.world.gather(take_survey(setup))[0]
+    setup.adopt(survey)
+    setup.check_kernels(setup.phases()[1])
+    if setup.world.is_first:
+        run.write_survey(survey)
+        recognised = len(setup.task.novel) - len(setup.discovery_task.novel)
+        logger.info("%d novel classes; %d unlabelled images belong to known ones", survey.novel_classes, recognised)
+
+
+def _discover(setup: Setup, run: RunFolder) -> None:
+    config, model, feed, world, phase = setup.config, setup.model, setup.feed, setup.world, setup.phases()[1]
+    clusters = config.data.classes.novel
+    if world.is_first:
+        _warn_of_small_batches(phase, clusters)
+    feed.keep(phase.sampler.task.novel, clusters)
     if not all(world.gather(run.kmeans.exists())):
         features = feed.features(setup.task.novel).numpy()
         if world.is_first:
-            clusters = kmeans_clusters(features, config.data.num_novel_classes, config.schedule.seed)
-            write_tensors(run.kmeans, {"clusters": torch.from_numpy(clusters)})
+            baseline = kmeans_clusters(features, clusters, config.schedule.seed)
+            write_tensors(run.kmeans, {"clusters": torch.from_numpy(baseline)})
         world.barrier()
     start_from_graph(setup)
     if phase.epochs:
@@ -97,3 +110,11 @@ def _discover(setup: Setup, run: RunFolder, phase: Phase) -> None:
     calibrate(setup)
     if world.is_first:
         write_tensors(run.model, model.state_dict())
+
+
+def _warn_of_small_batches(phase: Phase, clusters: int) -> None:
+    if phase.sampler.novel_rows < clusters:
+        logger.warning(
+            "A batch has %d novel rows for %d clusters, so its pseudo-labels will be vague; raise --batch-size",
+            *(phase.sampler.novel_rows, clusters),
+        )

@@ -32,6 +32,9 @@ class Experts(nn.Module):
         super().__init__()
         self.num_base, self.num_novel, self.num_heads = num_base, num_novel, architecture.num_heads
         self.clusters = (num_novel, num_novel * architecture.overcluster_factor)
+        self.shares: Tensor | None
+        """[Cn]: the share of the novel images in each cluster, where a survey has found it."""
+        self.register_buffer("shares", None, persistent=False)
         self.kinds = ("class",) * architecture.class_experts + ("batch",) * architecture.batch_experts
 
         # Pretraining needs the base-class expert even where discovery does without it.

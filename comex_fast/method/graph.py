@@ -13,7 +13,7 @@ from torch import Tensor
 _GRAPH_NEIGHBOURS = 15
 _POWER_STEPS = 60
 _SPARE_VECTORS = 10
-_CHUNK = 2048
+_CHUNK = 512
 
 
 def nearest(features: Tensor, count: int, classes: int) -> np.ndarray:

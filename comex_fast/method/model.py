@@ -18,12 +18,21 @@ class Model(nn.Module):
         self.encoder = encoder
         self.whitening = Whitening(encoder.dim) if config.architecture.whiten else nn.Identity()
         """Between the encoder and everything after it."""
-        data = config.data
-        self.experts = Experts(encoder.dim, data.num_base_classes, data.num_novel_classes, config.architecture)
+        classes = config.data.classes
+        self.experts = Experts(encoder.dim, *classes, config.architecture)
         self.register_buffer("head_losses", torch.zeros(config.architecture.num_heads))
-        classes = data.num_base_classes + data.num_novel_classes
-        self.readout = nn.Linear(encoder.dim, classes) if config.prediction.calibrate else None
+        self.readout = nn.Linear(encoder.dim, sum(classes)) if config.prediction.calibrate else None
         """From unit features to all classes. It is fitted after discovery."""
+
+    def with_classes(self, config: Config) -> "Model":
+        """A model with new experts for `config`'s classes. It shares the encoder and keeps what pretraining learnt."""
+        model = Model(self.encoder, config).to(self.device)
+        model.whitening, model.experts.base_class = self.whitening, self.experts.base_class
+        return model
+
+    @property
+    def device(self) -> torch.device:
+        return self.head_losses.device
 
     @property
     def best_head(self) -> int:

@@ -59,7 +59,6 @@ class Discovery(nn.Module):
         # The one base-batch expert counts once for each head, under the root.
         norm_weights = torch.tensor([experts.num_heads**0.5, 1, 1]) * settings.reg_weight / 3
         self.register_buffer("norm_weights", norm_weights, persistent=False)
-        # Over-clustering stays even: with many clusters, a large class can take several.
         even_steps = EVEN_EPOCHS * steps_per_epoch
         self.prior = ClassPrior(experts.num_heads, experts.num_novel, even_steps) if settings.class_prior else None
 
@@ -73,10 +72,8 @@ class Discovery(nn.Module):
         granularities, projections = self.experts(features, self.ops)
         granularities = [_own_rows(logits, base_rows) for logits in granularities]
 
-        targets = [
-            self._pseudo_labels(logits, base_rows, prior)
-            for logits, prior in zip(granularities, (self.prior, None), strict=True)
-        ]
+        # Over-clustering stays even: with many clusters, a large class can take several.
+        targets = [self._pseudo_labels(logits, base_rows, index == 0) for index, logits in enumerate(granularities)]
         if self.queue is not None:
             novel_projections = projections[:, :, :, :LARGE_VIEWS, base_rows:].to(targets[0].dtype)
             targets = self._aggregate(self.queue, Unit.apply(Unit.apply(novel_projections).sum(1)), targets)
@@ -98,7 +95,7 @@ class Discovery(nn.Module):
         return Outcome(loss, losses.detach()[: len(self.experts.kinds)].sum(0), tuple(targets))
 
     @torch.no_grad()
-    def _pseudo_labels(self, logits: Logits, base_rows: int, prior: ClassPrior | None) -> Tensor:
+    def _pseudo_labels(self, logits: Logits, base_rows: int, is_uneven: bool) -> Tensor:
         """The novel experts' mean Sinkhorn assignment, [H, 2, Nn, K]."""
         scores = []
         if logits.class_experts is not None:
@@ -106,7 +103,7 @@ class Discovery(nn.Module):
         if logits.batch_experts is not None:
             scores.append(logits.batch_experts.novel[:, :LARGE_VIEWS, :, self.experts.num_base :])
         stacked, settings = torch.stack(scores), self.settings
-        shares = None if prior is None else prior(stacked.sum(0))
+        shares = None if not is_uneven else self.experts.shares if self.prior is None else self.prior(stacked.sum(0))
         return self.ops.sinkhorn(stacked, settings.sinkhorn_epsilon, settings.sinkhorn_iters, prior=shares).mean(0)
 
     def _aggregate(self, queue: Queue, queries: Tensor, targets: list[Tensor]) -> list[Tensor]:

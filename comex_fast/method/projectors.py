@@ -35,7 +35,7 @@ class Projectors(nn.Module):
         # Added apart, the bias joins the fused normalisation and makes it float32 under autocast.
         hidden = (self.hidden_weight @ rows.T).unflatten(1, (views, -1)) + self.hidden_bias
         hidden = torch.addcmul(self.norm_bias, self._standardise(hidden), self.norm_weight).relu()
-        return torch.baddbmm(self.out_bias, self.out_weight, hidden.view(self.count, -1, len(rows))).mT.contiguous()
+        return torch.baddbmm(self.out_bias, self.out_weight, hidden.view(self.count, -1, rows.shape[0])).mT.contiguous()
 
     def _standardise(self, hidden: Tensor) -> Tensor:
         if not self.training:

@@ -4,9 +4,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-# The share of the covariance that is replaced by a sphere, so that a few labelled images cannot distort much.
-_SHRINKAGE = 0.5
-
 
 class Whitening(nn.Module):
     mean: Tensor
@@ -20,13 +17,16 @@ class Whitening(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return (normalize(features, dim=-1) - self.mean) @ self.matrix
 
-    def fit(self, base: Tensor, labels: Tensor, novel: Tensor) -> None:
-        """From the training features: base [Nb, D] with labels [Nb], and novel [Nn, D]."""
+    def fit(self, base: Tensor, labels: Tensor, novel: Tensor, shrinkage: float = 0.5) -> None:
+        """From the training features: base [Nb, D] with labels [Nb], and novel [Nn, D].
+
+        `shrinkage` of the covariance is replaced by a sphere, so that a few labelled images cannot distort much.
+        """
         base, novel = normalize(base.double(), dim=-1), normalize(novel.double(), dim=-1)
         counts = labels.bincount()[:, None]
         centres = base.new_zeros(len(counts), base.shape[1]).index_add(0, labels, base) / counts
         deviations = base - centres[labels]
         variances, axes = torch.linalg.eigh(deviations.T @ deviations / len(base))
         sphere = variances.mean() if variances.mean() > 1e-12 else 1 / len(variances)  # One image a class has none.
-        self.matrix.copy_(axes * ((1 - _SHRINKAGE) * variances + _SHRINKAGE * sphere).rsqrt() @ axes.T)
+        self.matrix.copy_(axes * ((1 - shrinkage) * variances + shrinkage * sphere).rsqrt() @ axes.T)
         self.mean.copy_(torch.cat([base, novel]).mean(0))

@@ -8,6 +8,7 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 from sklearn.preprocessing import normalize
 
+from comex_fast.data.task import UNKNOWN
 from comex_fast.results.predictions import Predictions
 
 Metrics = dict[str, Any]
@@ -20,9 +21,31 @@ def kmeans_clusters(features: np.ndarray, clusters: int, seed: int) -> np.ndarra
 
 def matched(clusters: np.ndarray, labels: np.ndarray) -> int:
     """The number of images that the best one-to-one map from clusters to classes gets right."""
+    return int(_is_matched(clusters, labels).sum())
+
+
+def _is_matched(clusters: np.ndarray, labels: np.ndarray) -> np.ndarray:
     counts = np.zeros((clusters.max(initial=0) + 1, labels.max(initial=0) + 1), np.int64)
     np.add.at(counts, (clusters, labels), 1)
-    return int(counts[linear_sum_assignment(counts, maximize=True)].sum())
+    pairs = np.zeros(counts.shape, bool)
+    pairs[linear_sum_assignment(counts, maximize=True)] = True
+    return pairs[clusters, labels]
+
+
+def score_pile(answers: np.ndarray, features: np.ndarray, labels: np.ndarray, num_base: int, seed: int) -> Metrics:
+    """All, old and new accuracy on a pile that may hold base classes, beside k-means with their true count."""
+    scored = labels != UNKNOWN
+    if not scored.any():
+        return {}
+    labels = labels[scored]
+
+    def under_one_match(clusters: np.ndarray) -> dict[str, float]:
+        right = _is_matched(clusters[scored], labels)
+        parts = {"all": right, "old": right[labels < num_base], "new": right[labels >= num_base]}
+        return _percentages(**{name: (int(part.sum()), len(part)) for name, part in parts.items()})
+
+    baseline = kmeans_clusters(features, len(np.unique(labels)), seed)
+    return {"unlabelled": under_one_match(answers), "unlabelled_kmeans": under_one_match(baseline)}
 
 
 def score(
@@ -34,7 +57,9 @@ def score(
     num_base: int,
     head: int,
 ) -> Metrics:
-    """Every protocol for the chosen head and as the mean over heads. `train` and `kmeans` cover the novel images."""
+    """Every protocol for the chosen head and as the mean over heads. `train` and `kmeans` cover the pile."""
+    is_novel = train_labels >= num_base
+    train, train_labels, kmeans = train.take(is_novel), train_labels[is_novel], kmeans[is_novel]
     heads = [
         _score_head(train, train_labels, test, test_labels, num_base, index) for index in range(len(train.agnostic))
     ]

@@ -10,6 +10,9 @@ from comex_fast.files import replacing, write_csv
 from comex_fast.results.table import PROTOCOLS, markdown_table
 
 _COLUMNS = {
+    "unlabelled.all": "Unlabelled: all",
+    "unlabelled.old": "old",
+    "unlabelled.new": "new",
     "kmeans.novel_train": "k-means",
     "task_aware.novel_train": "Aware: novel train",
     "task_aware.novel_test": "novel test",
@@ -34,17 +37,18 @@ class Row:
         values = {
             f"{protocol}.{name}": [run[protocol][name] for run in self.runs]
             for protocol in PROTOCOLS
-            for name in self.runs[0][protocol]
+            for name in self.runs[0].get(protocol, ())
         }
         return {metric: (mean(seeds), stdev(seeds) if len(seeds) > 1 else None) for metric, seeds in values.items()}
 
 
 def write_summary(rows: Sequence[Row], folder: Path) -> str:
     """Write summary.md, summary.csv and summary.png, and return the first."""
-    cells = [[row.name, *(_cell(row, metric) for metric in _COLUMNS)] for row in rows]
+    columns = {metric: title for metric, title in _COLUMNS.items() if any(metric in row.spreads() for row in rows)}
+    cells = [[row.name, *(_cell(row, metric) for metric in columns)] for row in rows]
     caption = f"Accuracy in percent: mean ± standard deviation over {len(rows[0].runs)} seeds."
     caption += " The paper's figures are in brackets." * any(row.published for row in rows)
-    text = f"{markdown_table(['Variant', *_COLUMNS.values()], cells)}\n\n{caption}\n"
+    text = f"{markdown_table(['Variant', *columns.values()], cells)}\n\n{caption}\n"
     with replacing(folder / "summary.md", "w", encoding="utf-8") as file:
         file.write(text)
     write_csv(

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 PROTOCOLS = {
+    "unlabelled": "unlabelled images",
+    "unlabelled_kmeans": "k-means, told the count",
     "task_aware": "task-aware",
     "task_agnostic": "task-agnostic",
     "task_agnostic_uncalibrated": "task-agnostic, uncalibrated",
@@ -14,7 +16,8 @@ PROTOCOLS = {
 }
 
 
-def results_table(metrics: dict[str, Any]) -> str:
+def results_rows(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """A header, and a row for each figure that the labels allowed."""
     rows = []
     for protocol, title in PROTOCOLS.items():
         if protocol == "task_agnostic_uncalibrated" and metrics[protocol] == metrics["task_agnostic"]:
@@ -24,9 +27,12 @@ def results_table(metrics: dict[str, Any]) -> str:
             rows.append(
                 [title * (index == 0), name.replace("_", " "), f"{value:.1f}", "" if mean is None else f"{mean:.1f}"]
             )
-    return markdown_table(
-        ["Protocol", "Images", f"Head {metrics['head']} (%)", "Mean of heads (%)"], rows, text_columns=2
-    )
+    return ["Protocol", "Images", f"Head {metrics['head']} (%)", "Mean of heads (%)"], rows
+
+
+def results_table(metrics: dict[str, Any]) -> str:
+    header, rows = results_rows(metrics)
+    return markdown_table(header, rows, text_columns=2) if rows else "There are no labels to score against."
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from comex_fast.bars import chore
 from comex_fast.config import Augmentation
 from comex_fast.data.colour import Colour, draw_colours, standardise
-from comex_fast.data.crops import evaluation_crops, random_crops
+from comex_fast.data.crops import Crops, evaluation_crops, random_crops
 from comex_fast.data.loader import Loader, upload
 from comex_fast.data.prefetch import prefetched
 from comex_fast.data.sampling import Draw
@@ -38,8 +38,12 @@ class Feed(ABC):
         """float32 [n, D] of the unaugmented images, on the CPU of every rank."""
 
     @abstractmethod
-    def keep(self, rows: np.ndarray) -> None:
-        """Prepare for these rows to be drawn very often."""
+    def keep(self, rows: np.ndarray, clusters: int) -> None:
+        """Prepare for these novel rows to be drawn very often."""
+
+    def steady_features(self, rows: np.ndarray) -> Tensor:
+        """As `features`, averaged over any views that come at no cost."""
+        return self.features(rows)
 
 
 class ImageFeed(Feed):
@@ -51,13 +55,14 @@ class ImageFeed(Feed):
         self.groups = [(LARGE_VIEWS, recipe)] + [(recipe.small_crops, _small(recipe))] * (recipe.small_crops > 0)
         self.embedder = Embedder(encoder, [recipe for _, recipe in self.groups])
 
-    def keep(self, rows: np.ndarray) -> None:
+    def keep(self, rows: np.ndarray, clusters: int) -> None:
         self.loader.keep(rows)
 
     def batches(self, draws: Iterable[Draw], size_of: Callable[[int], int]) -> Generator[list[Tensor], None, None]:
         def load(draw: Draw) -> list[Tensor]:
-            views = self._views(draw.rows, draw.rng, size_of(draw.epoch), self.groups, self.world.shard)
-            return [upload(draw.labels, self.runtime.device), *views]
+            crops, colours = self._draw(draw.rows, draw.rng, size_of(draw.epoch), self.groups, self.world.shard)
+            views = self.loader.load(draw.rows[self.world.shard], crops)
+            return [upload(draw.labels, self.runtime.device), *views, *colours]
 
         return prefetched(load, draws, self.loader.prefetch, self.runtime.device)
 
@@ -65,53 +70,61 @@ class ImageFeed(Feed):
         def load(chunk: np.ndarray) -> list[Tensor]:
             return self.loader.load(chunk, [evaluation_crops(self.loader.sizes[chunk], self.encoder.preprocessing)])
 
-        return self._embed(rows, load, lambda crops: standardise(crops[0], self.encoder.preprocessing))
+        return self._embed(rows, load, lambda crops: [standardise(crops[0], self.encoder.preprocessing)], 1)[:, 0]
 
-    def augmented_features(self, rows: np.ndarray, view: int) -> Tensor:
-        """As `features`, of one augmented view. It depends on `view` and not on the run's seed."""
-        size, group = self.encoder.preprocessing.image_size, [(1, self.groups[0][1])]
+    def augmented_features(self, rows: np.ndarray, views: int) -> Tensor:
+        """[n, views, D], from one decode of each picture. The views do not depend on the run's seed."""
+        size, recipe = self.encoder.preprocessing.image_size, self.groups[0][1]
 
         def load(chunk: np.ndarray) -> list[Tensor]:
-            start = int(positions[chunk[0]])
-            return self._views(chunk, np.random.default_rng([view, start]), size, group, slice(None))
+            rngs = (np.random.default_rng([view, int(positions[chunk[0]])]) for view in range(views))
+            draws = [self._draw(chunk, rng, size, [(1, recipe)], slice(None)) for rng in rngs]
+            crops = self.loader.load(chunk, [crops for (crops,), _ in draws])
+            return [torch.cat(crops), torch.cat([colours for _, (colours,) in draws])]
 
         positions = np.zeros(len(self.loader.sizes), np.int64)
         positions[rows] = np.arange(len(rows))
-        colour = Colour(self.groups[0][1], self.encoder.preprocessing)
-        return self._embed(rows, load, lambda crops, colours: colour(crops[0], colours[0]))
+        colour = Colour(recipe, self.encoder.preprocessing)
+        return self._embed(rows, load, lambda crops, colours: map(colour, crops, colours), views)
 
-    def _views(
+    def _draw(
         self,
         rows: np.ndarray,
         rng: np.random.Generator,
         size: int,
         groups: list[tuple[int, Augmentation]],
         shard: slice,
-    ) -> list[Tensor]:
-        """Each group's crops, then each group's colours. All rows are drawn, so the ranks' number changes no draw."""
+    ) -> tuple[list[Crops], list[Tensor]]:
+        """Each group's crops and colours. All rows are drawn, so the ranks' number changes no draw."""
         crops, colours = [], []
         for index, (views, recipe) in enumerate(groups):
             side, area = (recipe.small_size, recipe.small_area) if index else (size, (recipe.min_area, 1.0))
             crops.append(random_crops(rng, self.loader.sizes[rows], views, side, recipe, area).take(shard))
             colours.append(upload(draw_colours(rng, views, len(rows), recipe)[:, shard], self.runtime.device))
-        return self.loader.load(rows[shard], crops) + colours
+        return crops, colours
 
     @torch.no_grad()
     def _embed(
-        self, rows: np.ndarray, load: Callable[[np.ndarray], list[Tensor]], prepare: Callable[..., Tensor]
+        self,
+        rows: np.ndarray,
+        load: Callable[[np.ndarray], list[Tensor]],
+        prepare: Callable[..., Iterable[Tensor]],
+        views: int,
     ) -> Tensor:
-        """Ranks take whole chunks in turn. None is padded, so each image counts once."""
+        """[n, views, D]. Ranks take whole chunks in turn. None is padded, so each image counts once."""
         self.world.share_buffers(self.encoder.eval())
         chunks = [rows[start : start + _EMBEDDING_BATCH] for start in range(0, len(rows), _EMBEDDING_BATCH)]
         mine = chunks[self.world.shard]
         loaded = prefetched(load, mine, self.loader.prefetch, self.runtime.device)
         batches = chore(loaded, "features", len(mine), unit="batch", disable=not self.world.is_first)
         with self.runtime.autocast():
-            features = [self.encoder(prepare(*batch)).float().cpu() for batch in batches]
+            features = [
+                torch.stack([self.encoder(view).float() for view in prepare(*batch)], 1).cpu() for batch in batches
+            ]
         by_rank, damaged = zip(*self.world.gather((features, set(self.damaged))), strict=True)
         self.damaged.update(*damaged)
         in_order = [by_rank[index % self.world.size][index // self.world.size] for index in range(len(chunks))]
-        return torch.cat([torch.empty(0, self.encoder.dim), *in_order])
+        return torch.cat([torch.empty(0, views, self.encoder.dim), *in_order])
 
 
 class Embedder(nn.Module):

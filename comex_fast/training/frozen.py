@@ -7,18 +7,23 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from comex_fast.config import Config
 from comex_fast.data.images import Images
 from comex_fast.data.loader import upload
 from comex_fast.data.sampling import Draw
 from comex_fast.data.task import Task
+from comex_fast.files import write_cache
 from comex_fast.method.graph import nearest
 from comex_fast.method.objective import LARGE_VIEWS
-from comex_fast.run_folder import read_tensors, write_tensors
 from comex_fast.training.feeds import Feed, ImageFeed
+
+# Raise this when decoding, cropping or colouring changes what a view looks like.
+_VERSION = 1
 
 
 class FrozenFeed(Feed):
@@ -29,26 +34,31 @@ class FrozenFeed(Feed):
         for tensor in source.encoder.state_dict().values():
             self.weights.update(tensor.cpu().contiguous().numpy().tobytes())
 
-        self.plain = self._view(np.arange(len(task.images)), None)
-        training = np.concatenate([task.base, task.novel])
-        views = [self._view(training, view) for view in range(config.architecture.frozen_views)]
-        self.views = torch.stack(views).to(source.runtime.device)
+        self.plain = self._cached(np.arange(len(task.images)), 0)[0]
+        self.views = self._cached(np.concatenate([task.base, task.novel]), config.architecture.frozen_views)
+        self.views = self.views.to(source.runtime.device)
         self.partners = np.arange(len(task.images))[:, None]
         """For each row, the rows that its second view may come from."""
 
-    def keep(self, rows: np.ndarray) -> None:
+    def keep(self, rows: np.ndarray, clusters: int) -> None:
         """Their features are kept already, so it remains to find their neighbours."""
         if count := self.config.objective.neighbours:
             device = self.views.device
             steadied = self.embedder(self.plain[rows].to(device)) + self.embedder(
                 self.views[:, upload(rows, device)]
             ).mean(0)
-            found = nearest(steadied, count, self.config.data.num_novel_classes)
+            found = nearest(steadied, count, clusters)
             self.partners = np.repeat(self.partners[:, :1], found.shape[1], 1)
             self.partners[rows] = rows[found]
 
     def features(self, rows: np.ndarray) -> Tensor:
         return self.plain[rows]
+
+    def steady_features(self, rows: np.ndarray) -> Tensor:
+        total = normalize(self.plain[rows], dim=-1)
+        for view in self.views:
+            total += normalize(view[upload(rows, view.device)], dim=-1).cpu()
+        return total
 
     def batches(self, draws: Iterable[Draw], size_of: Callable[[int], int]) -> Generator[list[Tensor], None, None]:
         device, shard = self.views.device, self.source.world.shard
@@ -61,30 +71,28 @@ class FrozenFeed(Feed):
                 self.views[upload(views[:, shard], device), upload(rows[:, shard], device)],
             ]
 
-    def _view(self, rows: np.ndarray, view: int | None) -> Tensor:
-        """[all images, D], filled at `rows`. View None is the unaugmented one."""
+    def _cached(self, rows: np.ndarray, views: int) -> Tensor:
+        """[views, all images, D], filled at `rows`. With 0 views it is the one unaugmented view."""
         # In order of path, so that every split of the same images finds the same file.
         rows = np.array(sorted(rows.tolist(), key=self.images.paths.__getitem__))
         source, world = self.source, self.source.world
         key = self.weights.copy()
-        recipe = view is not None and self.config.augmentation
-        key.update(repr((source.encoder.preprocessing, source.runtime.precision, view, recipe)).encode())
+        recipe = views and self.config.augmentation
+        key.update(repr((_VERSION, source.encoder.preprocessing, source.runtime.precision, views, recipe)).encode())
         key.update(_identity(self.images.take(rows)))
         path = Path(self.config.execution.cache_dir).expanduser() / "features" / f"{key.hexdigest()[:32]}.safetensors"
 
-        if all(world.gather(path.exists())):
-            stored = read_tensors(path)
-        else:
-            features = source.features(rows) if view is None else source.augmented_features(rows, view)
+        stored = None
+        with suppress(OSError, safetensors.SafetensorError):  # A damaged file is computed again.
+            stored = safetensors.torch.load_file(path)
+        if not all(world.gather(stored is not None)) or stored is None:
+            features = source.augmented_features(rows, views) if views else source.features(rows)[:, None]
             stored = {"features": features, "damaged": torch.from_numpy(np.isin(rows, list(self.damaged)))}
             if world.is_first:
-                with suppress(OSError):  # Without a writable cache, the next run is only slower.
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    write_tensors(path, stored)
+                write_cache(path, safetensors.torch.save(stored))
         self.damaged.update(rows[stored["damaged"].numpy()].tolist())
-        return torch.zeros(len(self.images), source.encoder.dim).index_copy_(
-            0, torch.from_numpy(rows), stored["features"]
-        )
+        placed = torch.zeros(max(1, views), len(self.images), source.encoder.dim)
+        return placed.index_copy_(1, torch.from_numpy(rows), stored["features"].transpose(0, 1))
 
 
 def _identity(images: Images) -> bytes:

@@ -44,11 +44,13 @@ class Phase:
         return start if epoch < 0.5 * self.epochs else max(start, (start + self.full_size) // 16 * 8)
 
 
-def plan_phases(task: Task, config: Config, ranks: int) -> tuple[Phase, Phase]:
+def plan_phases(task: Task, discovery_task: Task, config: Config, ranks: int) -> tuple[Phase, Phase]:
     schedule, size = config.schedule, config.preprocessing.image_size
     pretrain_epochs = 0 if config.architecture.pretrained else schedule.pretrain_epochs
-    base_only, both = Sampler.for_pretraining(task, schedule, ranks), Sampler.for_discovery(task, schedule, ranks)
+    epochs = schedule.epochs if len(discovery_task.novel) else 0  # A survey may find nothing novel.
+    base_only = Sampler.for_pretraining(task, schedule, ranks)
+    both = Sampler.for_discovery(discovery_task if epochs else task, schedule, ranks)
     return (
         Phase("pretraining", Pretraining, base_only, pretrain_epochs, schedule.pretrain_weight_decay, schedule, size),
-        Phase("discovery", Discovery, both, schedule.epochs, schedule.weight_decay, schedule, size),
+        Phase("discovery", Discovery, both, epochs, schedule.weight_decay, schedule, size),
     )

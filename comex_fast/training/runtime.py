@@ -139,7 +139,7 @@ def has_dali() -> bool:
 
 def _loader(wanted: str, device: torch.device) -> str:
     if wanted == "dali":
-        import_extra("nvidia.dali", "dali")
+        import_extra("nvidia.dali", "dali-cuda12" if (torch.version.cuda or "").startswith("12") else "dali-cuda13")
     # On a CPU, DALI resizes several times slower than torch.
     return wanted if wanted != "auto" else "dali" if device.type == "cuda" and has_dali() else "torch"
 

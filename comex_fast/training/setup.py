@@ -10,18 +10,21 @@ from pathlib import Path
 import torch
 
 from comex_fast.config import Config
+from comex_fast.data.photos import load_photos
 from comex_fast.data.sources import load_benchmark
 from comex_fast.data.task import Task, Truth
-from comex_fast.errors import InputError, TrainingError
-from comex_fast.hub import build_encoder
+from comex_fast.errors import InputError
+from comex_fast.hub import build_model
 from comex_fast.method.model import Model
 from comex_fast.method.objective import LARGE_VIEWS
 from comex_fast.method.ops import Ops
+from comex_fast.method.survey import Survey
 from comex_fast.training.feeds import Feed, ImageFeed
 from comex_fast.training.frozen import FrozenFeed
 from comex_fast.training.kernel_check import choose_backends, kernel_faults
 from comex_fast.training.loaders import build_loader
-from comex_fast.training.phases import Phase
+from comex_fast.training.memory import advising_on_memory, check_queue_fits
+from comex_fast.training.phases import Phase, plan_phases
 from comex_fast.training.runtime import Runtime, resolve
 from comex_fast.training.step import Step
 from comex_fast.training.world import World, joined
@@ -38,6 +41,7 @@ class Setup:
     runtime: Runtime
     world: World
     task: Task
+    survey: Survey | None = None
     replaced_kernels: dict[str, Backend] = field(default_factory=dict)
 
     @cached_property
@@ -45,12 +49,13 @@ class Setup:
         config = self.config
         torch.manual_seed(config.schedule.seed)
         with self.world.first_rank_first():
-            encoder = build_encoder(config.architecture.encoder, config.preprocessing)
+            model = build_model(config)
         if config.schedule.sync_batch_norm and self.world.size > 1:
             if self.runtime.device.type != "cuda":
                 raise InputError("--sync-batch-norm needs CUDA devices")
-            torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
-        return Model(encoder.channels_last(), config).to(self.runtime.device)
+            torch.nn.SyncBatchNorm.convert_sync_batchnorm(model.encoder)
+        model.encoder.channels_last()
+        return model.to(self.runtime.device)
 
     @cached_property
     def feed(self) -> Feed:
@@ -60,6 +65,24 @@ class Setup:
         return (
             FrozenFeed(images, self.task, config, self.model.whitening) if config.architecture.frozen_views else images
         )
+
+    @property
+    def discovery_task(self) -> Task:
+        """The task, with the unlabelled images that a survey recognised counted as base."""
+        return self.task if self.survey is None else self.task.with_labels(self.survey.labels)
+
+    def phases(self) -> tuple[Phase, Phase]:
+        return plan_phases(self.task, self.discovery_task, self.config, self.world.size)
+
+    def adopt(self, survey: Survey) -> None:
+        """Go on with the classes that a survey found. A model has at least one cluster, even if it stays empty."""
+        model, self.survey = self.model, survey
+        self.config = self.config.with_settings(num_novel_classes=max(1, survey.novel_classes))
+        torch.manual_seed(self.config.schedule.seed)
+        self.model = model.with_classes(self.config)
+        sizes = torch.from_numpy(survey.labels).bincount(minlength=sum(self.config.data.classes))
+        sizes = sizes[model.experts.num_base :].clamp(min=1)
+        self.model.experts.shares = (sizes / sizes.sum()).to(model.device)
 
     def check_kernels(self, phase: Phase) -> None:
         """Try the kernels at this phase's shapes, and replace or refuse those that fail."""
@@ -79,7 +102,8 @@ class Setup:
         embedder, ops = self.feed.embedder, Ops.on(self.runtime.backend, **self.replaced_kernels)
         objective = phase.objective(self.model.experts, self.config.objective, ops, phase.sampler.steps_per_epoch)
         torch.manual_seed(self.config.schedule.seed)  # The same noise whether or not an earlier phase ran just now.
-        return Step(embedder, objective, self.runtime, self.world, phase.schedule.momentum, phase.weight_decay)
+        rates = phase.schedule.momentum, phase.weight_decay, phase.schedule.encoder_lr_scale
+        return Step(embedder, objective, self.runtime, self.world, *rates)
 
 
 @contextmanager
@@ -87,12 +111,11 @@ def set_up(config: Config) -> Iterator[tuple[Setup, Truth]]:
     runtime = resolve(config.execution)
     with joined(runtime.device) as world:
         with world.first_rank_first():
-            task, truth = load_benchmark(config.data, Path(config.execution.cache_dir).expanduser())
+            load = load_photos if config.data.labelled else load_benchmark
+            task, truth = load(config.data, Path(config.execution.cache_dir).expanduser())
+        config = config.with_settings(num_base_classes=len(task.base_names))
         if world.is_first:
             logger.info("Running on %s%s", runtime, f", {world.size} processes" * (world.size > 1))
-        try:
+        check_queue_fits(config, runtime.device)
+        with advising_on_memory(config):
             yield Setup(config, runtime, world, task), truth
-        except torch.OutOfMemoryError as error:
-            raise TrainingError(
-                "the device ran out of memory; lower --cache-gb, --batch-size or --image-size"
-            ) from error

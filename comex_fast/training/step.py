@@ -36,6 +36,7 @@ class Step:
         world: World,
         momentum: float,
         weight_decay: float,
+        encoder_lr_scale: float = 1.0,
     ) -> None:
         device = runtime.device
         self.runtime, self.experts = runtime, objective.experts
@@ -47,7 +48,12 @@ class Step:
 
         # A tensor, so that a CUDA graph sees the rate change.
         self.learning_rate = torch.zeros((), device=device)
-        self.optimiser = torch.optim.SGD(trained, self.learning_rate, momentum, weight_decay=weight_decay, fused=True)
+        self.encoder_rate, self.encoder_lr_scale = self.learning_rate.clone(), encoder_lr_scale
+        groups: list[dict[str, Any]] = [{"params": trained}]
+        if encoder_lr_scale != 1:
+            slowed = [parameter for parameter in embedder.parameters() if parameter.requires_grad]
+            groups = [{"params": objective.trained_parameters()}, {"params": slowed, "lr": self.encoder_rate}]
+        self.optimiser = torch.optim.SGD(groups, self.learning_rate, momentum, weight_decay=weight_decay, fused=True)
         # Fused SGD would create these uninitialised, and leave them so if the scaler skips the first step.
         self.momenta = [torch.zeros_like(parameter) for parameter in trained if momentum]
         for parameter, buffer in zip(trained, self.momenta, strict=False):
@@ -67,6 +73,8 @@ class Step:
 
     def _update(self, batch: Sequence[Tensor]) -> None:
         self.experts.normalise_prototypes()
+        if self.encoder_lr_scale != 1:
+            torch.mul(self.learning_rate, self.encoder_lr_scale, out=self.encoder_rate)
         with self.runtime.autocast():
             loss, head_losses = self.forward(*batch)
         self.scaler.scale(loss).backward()

@@ -1,6 +1,7 @@
 """Both loaders show the same pictures, and no file stops them."""
 
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -10,11 +11,15 @@ from sklearn.datasets import load_sample_images
 from torchvision.transforms.v2 import functional as vision
 
 from comex_fast import preset
+from comex_fast.config import Preprocessing, Schedule
+from comex_fast.data.colour import Colour, pack_colours
 from comex_fast.data.crops import Crops, centre_crops, random_crops
 from comex_fast.data.index import index_folder
 from comex_fast.data.pictures import Kind, read_picture
 from comex_fast.data.prefetch import prefetched
 from comex_fast.data.resident import ResidentLoader
+from comex_fast.data.sampling import Sampler
+from comex_fast.data.task import Task
 from comex_fast.training.loaders import build_loader
 from comex_fast.training.runtime import has_dali, resolve
 from helpers import photo
@@ -139,6 +144,28 @@ def test_prefetched_batches_keep_their_order_and_content(open_loader, photograph
     )
     for rows, (batch,) in zip(requests, batches, strict=True):
         assert distance(batch[0, 0], read_picture(loader.images.paths[rows[0]])) < 1
+
+
+def test_each_epoch_has_its_full_steps_and_a_new_order_and_nothing_piles_up(open_loader, tmp_path):
+    for shade in range(12):
+        Image.new("RGB", (80, 70), (20 * shade,) * 3).save(tmp_path / f"{shade:02d}.png")
+    loader, rows = open_loader(tmp_path), np.arange(12)
+    sampler = Sampler.for_pretraining(Task(loader.images, rows, rows, rows[:0], [], []), Schedule(batch_size=4), 1)
+    shades, alive = [], []
+    for (batch,) in prefetched(lambda draw: loader.load(draw.rows, whole(4)), sampler.draws(0, 9), 2, loader.device):
+        shades += (batch[0, :, 0, 9, 9] / 20).round().int().tolist()
+        alive.append(weakref.ref(batch))
+    epochs = [tuple(shades[start : start + 12]) for start in (0, 12, 24)]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(12))] * 3 and len(set(epochs)) == 3
+    assert not any(batch() is not None for batch in alive[:-1])
+
+
+def test_a_hue_of_a_tenth_is_torchvisions_shift(open_loader, photographs):
+    (batch,) = open_loader(photographs).load(np.array([1]), whole(1))
+    hue = pack_colours(*(np.array([value]) for value in ((0, 0, 0, 0.1), (0, 1, 2, 3), 0, 2, 0, 0)))
+    (shifted,) = 255 * Colour(RECIPE, Preprocessing(mean=(0, 0, 0), std=(1, 1, 1)))(batch[0].cpu(), torch.tensor(hue))
+    small = read_picture(photographs / "1.jpg").resize((48, 48), Image.Resampling.BILINEAR)
+    assert distance(shifted, vision.adjust_hue(small, 0.1)) < 1.5 < 10 < distance(shifted, small)
 
 
 def test_resident_crops_equal_torchvisions(open_loader, tmp_path):

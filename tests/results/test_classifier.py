@@ -9,6 +9,7 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 import comex_fast
 from comex_fast.cli import main
+from comex_fast.jobs.training import train
 from helpers import photo, tiny, write_tree
 
 
@@ -54,3 +55,9 @@ def test_every_form_of_one_picture_gets_one_answer(root, tmp_path):
 def test_bad_paths(path, out, words, root, capsys):
     assert main(["predict", str(root / "run"), str(root / path), "--out", str(root / out)]) == 2
     assert words in capsys.readouterr().err
+
+
+def test_a_run_that_only_finished_pretraining(root, tmp_path, capsys):
+    train(tiny(tmp_path), only_pretrain=True)
+    assert main(["predict", str(tmp_path), str(root / "data"), "--out", str(tmp_path / "a.csv")]) == 2
+    assert "has not finished discovery" in capsys.readouterr().err

@@ -3,10 +3,11 @@ import pytest
 import torch
 
 from comex_fast import Config
+from comex_fast.data.task import UNKNOWN
 from comex_fast.method.encoders import Encoder
 from comex_fast.method.model import Model
 from comex_fast.method.ops import Ops
-from comex_fast.results.metrics import matched, score
+from comex_fast.results.metrics import matched, score, score_pile
 from comex_fast.results.predictions import Predictions
 
 LABELS = np.array([0, 0, 1, 1, 2, 2, 3, 3, 3, 3])  # Two base classes, then two novel ones.
@@ -14,7 +15,7 @@ LABELS = np.array([0, 0, 1, 1, 2, 2, 3, 3, 3, 3])  # Two base classes, then two 
 
 def scored(*heads, head=0):
     answers = np.array(heads)
-    test = Predictions(answers, answers % 2, answers, np.ones(answers.shape), answers, answers, answers)
+    test = Predictions(answers, answers % 2, answers, answers, answers, answers)
     return score(test.take(LABELS >= 2), LABELS[4:], test, LABELS, np.array([0, 0, 0, 1, 1, 1]), 2, head)
 
 
@@ -71,3 +72,10 @@ def test_each_protocol_sums_its_own_experts():
         (answers.official_if_novel, torch.cat([base_class, novel], 1) + base_batch + novel_batch),
     ]:
         assert actual[2].tolist() == expected.argmax(1).tolist()
+
+
+def test_old_and_new_share_one_match_and_images_without_a_label_are_left_out():
+    labels = np.array([0, 0, 1, 1, 1, 2, UNKNOWN])  # One base class.
+    metrics = score_pile(np.array([0, 0, 0, 0, 0, 1, 1]), np.eye(3)[labels], labels, num_base=1, seed=0)
+    assert metrics["unlabelled"] == pytest.approx({"all": 400 / 6, "old": 0, "new": 100})
+    assert metrics["unlabelled_kmeans"] == {"all": 100, "old": 100, "new": 100}

@@ -15,17 +15,6 @@ from comex_fast.training.setup import set_up
 from helpers import TINY, assert_same_weights, photo, tiny, write_tree
 
 
-@pytest.fixture(scope="module")
-def dinov2(tmp_path_factory):
-    transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("dinov2")
-    config = transformers.Dinov2Config(
-        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=4, image_size=32
-    )
-    transformers.Dinov2Model(config).save_pretrained(folder)
-    transformers.BitImageProcessor(image_mean=[0.1, 0.2, 0.3], image_std=[0.5] * 3).save_pretrained(folder)
-    return str(folder)
-
-
 def test_a_hugging_face_encoder_brings_its_preprocessing(dinov2):
     encoder = build_encoder(dinov2, Preprocessing(image_size=16))
     assert encoder.preprocessing == Preprocessing(16, 1.0, "bicubic", (0.1, 0.2, 0.3), (0.5, 0.5, 0.5))
@@ -60,7 +49,7 @@ def test_features_are_computed_once_until_an_image_changes(dinov2, tmp_path, mon
     comex_fast.train(
         tiny(tmp_path / "other split", **settings | {"num_base_classes": 1, "num_novel_classes": 3, "seed": 1})
     )
-    assert passes == [32, 24, 24, 24]
+    assert passes == [32, 24]
     assert_same_weights(tmp_path / "first", tmp_path / "cached")
     trained = load_file(tmp_path / "first/model.safetensors")
     for name, tensor in build_encoder(dinov2, Preprocessing(16)).state_dict().items():
@@ -68,7 +57,7 @@ def test_features_are_computed_once_until_an_image_changes(dinov2, tmp_path, mon
 
     photo(999).save(next((tmp_path / "data/test/ant").iterdir()))
     comex_fast.train(tiny(tmp_path / "changed", **settings))
-    assert passes[4:] == [32]
+    assert passes[2:] == [32]
 
 
 def test_the_best_recipe_resumes_exactly_and_pairs_novel_rows_with_neighbours(dinov2, tmp_path):
@@ -82,7 +71,7 @@ def test_the_best_recipe_resumes_exactly_and_pairs_novel_rows_with_neighbours(di
 
     with set_up(config) as (setup, _):
         feed, task = setup.feed, setup.task
-        feed.keep(task.novel)
+        feed.keep(task.novel, 2)
         draw = next(Sampler.for_discovery(task, config.schedule, 1).draws(0, 1))
         _, views = next(feed.batches([draw], int))
     sources = np.array([[int((feed.views == row).all(-1).any(0).nonzero()) for row in view] for view in views])

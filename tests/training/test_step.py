@@ -28,7 +28,7 @@ def exact_convolutions(monkeypatch):
 
 def losses(config, steps=4, phase=1, prepare=lambda step: None):
     with set_up(config) as (setup, _):
-        phase = plan_phases(setup.task, config, 1)[phase]
+        phase = setup.phases()[phase]
         step, values = setup.step(phase), []
         prepare(step)
         for index, batch in enumerate(setup.feed.batches(phase.sampler.draws(0, steps), phase.image_size)):
@@ -76,7 +76,7 @@ def test_the_step_never_waits_for_the_device(backend, device, tmp_path):
         tmp_path, **SMALLEST, **EVERY_COLOUR, backend=backend, device=device.type, cuda_graph=False, precision="bf16"
     )
     with set_up(config) as (setup, _):
-        phase = plan_phases(setup.task, config, 1)[1]
+        phase = setup.phases()[1]
         step, batch = setup.step(phase), next(setup.feed.batches(phase.sampler.draws(0, 1), phase.image_size))
     with OpCounter() as counter:
         step(batch)
@@ -131,7 +131,7 @@ def test_a_faulty_kernel_is_replaced_under_auto_and_refused_under_triton(fault, 
     monkeypatch.setattr(comex_kernels.fused, "queue_aggregate", faulty)
     config = tiny(tmp_path, **SMALLEST, device=device.type)
     with set_up(config) as (setup, _):
-        phase = plan_phases(setup.task, config, 1)[1]
+        phase = setup.phases()[1]
         setup.runtime = replace(setup.runtime, backend="triton")  # What auto means on a GPU.
         setup.check_kernels(phase)
         assert setup.replaced_kernels == {"queue_aggregate": "torch"}
@@ -146,7 +146,7 @@ def test_a_faulty_kernel_is_replaced_under_auto_and_refused_under_triton(fault, 
 
 def test_the_schedule():
     with set_up(tiny("unused")) as (setup, _):
-        _, phase = plan_phases(setup.task, preset("imagenet-a", start_size=128), 1)
+        _, phase = plan_phases(setup.task, setup.task, preset("imagenet-a", start_size=128), 1)
     rates = [phase.learning_rate(epoch) for epoch in range(60)]
     assert rates[:6] == pytest.approx([0.001, 0.05075, 0.1005, 0.15025, 0.2, 0.2])
     assert (rates[32] + rates[33]) / 2 == pytest.approx(0.1005)

@@ -1,0 +1,96 @@
+"""Accuracy, time and memory of `train --labelled --unlabelled`, on folders cut from CIFAR-100. Linux only.
+
+    python -m bench.photos CIFAR100/train
+
+Each run is a new process with an empty cache. Other options go to `train`.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from comex_fast.files import read_json
+from comex_fast.results.table import markdown_table
+
+KNOWN_CLASSES = 6
+COLUMNS = ["Choice", "Images", "Held out", "Old", "New", "All", "k-means", "Count", "Seconds", "Peak MB"]
+
+
+@dataclass(frozen=True)
+class Album:
+    labelled: int
+    """Images of each known class with a label."""
+    known: int
+    """Images of each known class in the pile."""
+    novel: tuple[int, ...]
+    copies: int = 1
+    """Crops of each image. CIFAR-100 has too few images to fill a large album otherwise."""
+
+
+_SIZES = 240, 160, 120, 80, 60, 50, 40
+ALBUMS = {"usual": Album(60, 30, _SIZES), "tenfold": Album(60, 30, _SIZES, 10), "tiny": Album(5, 2, (16, 12, 10))}
+
+
+def cut(source: Path, root: Path, album: Album, choice: int) -> None:
+    """Write known/ and pile/, from the classes that `choice` draws."""
+    rng = np.random.default_rng(choice)
+    folders = sorted(source.iterdir())
+    chosen = [folders[index] for index in rng.permutation(len(folders))]
+    counts = [(album.labelled, album.known)] * KNOWN_CLASSES + [(0, size) for size in album.novel]
+    for folder, (labelled, unlabelled) in zip(chosen, counts, strict=False):
+        for position, path in enumerate(sorted(folder.iterdir())[: labelled + unlabelled]):
+            target = root / ("known" if position < labelled else "pile") / folder.name
+            target.mkdir(parents=True, exist_ok=True)
+            with Image.open(path) as image:
+                for copy in range(album.copies):
+                    left, top = rng.integers(5, size=2).tolist()
+                    crop = image.crop((left, top, left + 28, top + 28)) if copy else image
+                    crop.save(target / f"{rng.bytes(8).hex()}.png")
+
+
+def measure(root: Path, options: list[str]) -> list[float]:
+    places = {"labelled": "known", "unlabelled": "pile", "truth": "pile", "out": "run", "cache-dir": "cache"}
+    command = [sys.executable, "-m", "comex_fast", *(f"--{flag}={root / name}" for flag, name in places.items())]
+    began = time.perf_counter()
+    with (root / "output.txt").open("w") as output:
+        process = subprocess.Popen([*command, *options], stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit((root / "output.txt").read_text())
+    seconds, metrics = time.perf_counter() - began, read_json(root / "run/metrics.json")
+    return [
+        len(list(root.glob("*/*/*.png"))),
+        metrics["task_agnostic"]["base"],
+        *(metrics["unlabelled"][part] for part in ("old", "new", "all")),
+        metrics["unlabelled_kmeans"]["all"],
+        metrics["novel_classes"],
+        seconds,
+        usage.ru_maxrss / 1000,
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.photos", description=__doc__, allow_abbrev=False)
+    parser.add_argument("source", type=Path)
+    parser.add_argument("--album", choices=ALBUMS, default="usual")
+    parser.add_argument("--choices", type=int, nargs="+", default=range(8), help="seeds that draw the classes")
+    arguments, options = parser.parse_known_args()
+    rows = {}
+    for choice in arguments.choices:
+        with tempfile.TemporaryDirectory() as root:
+            cut(arguments.source, Path(root), ALBUMS[arguments.album], choice)
+            rows[str(choice)] = measure(Path(root), options)
+    rows["Mean"] = np.mean(list(rows.values()), 0).tolist()
+    print(markdown_table(COLUMNS, [[name, *(f"{round(value, 1):g}" for value in row)] for name, row in rows.items()]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Whole runs on a user's own photos."""
+
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import comex_fast
+from comex_fast import InputError
+from comex_fast.cli import main
+from comex_fast.config import Preprocessing
+from comex_fast.hub import build_encoder
+from helpers import KNOWN, PILE, album_config, assert_same_weights, read_rows, scene
+
+
+def answers_by_folder(run):
+    found = {}
+    for row in read_rows(run / "assignments.csv"):
+        found.setdefault(Path(row["path"]).parent.name, Counter())[row["label"], row["kind"]] += 1
+    return found
+
+
+def test_it_finds_unequal_new_classes_and_labels_the_known_images(album):
+    found = answers_by_folder(album / "run")
+    assert {name: list(counts.values()) for name, counts in found.items()} == {name: [n] for name, n in PILE.items()}
+    assert {name: next(iter(counts)) for name, counts in found.items()} == {
+        "<b>ant & co": ("<b>ant & co", "base"),
+        "café": ("café", "base"),
+        "large": ("novel-0", "novel"),
+        "medium": ("novel-1", "novel"),
+        "small": ("novel-2", "novel"),
+    }
+    metrics, description = (json.loads((album / "run" / name).read_text()) for name in ("metrics.json", "config.json"))
+    assert metrics["unlabelled"] == {"all": 100, "old": 100, "new": 100} and metrics["task_agnostic"]["base"] == 100
+    assert metrics["novel_classes"] == description["settings"]["num_novel_classes"] == 3
+    assert description["requested"] == {"num_base_classes": None, "num_novel_classes": "auto"}
+
+
+def test_neither_truth_nor_the_piles_folders_steer_training(album, dinov2, tmp_path):
+    shutil.copytree(album / "pile", tmp_path / "pile")
+    config = album_config(album, dinov2, tmp_path / "run", unlabelled=tmp_path / "pile")
+    for name, other in ("large", "large too"), ("small", "small too"):
+        (tmp_path / "pile" / name).rename(tmp_path / "pile" / other)
+    assert "unlabelled" not in comex_fast.train(config)
+    assert_same_weights(album / "run", tmp_path / "run")
+    assert comex_fast.evaluate(tmp_path / "run", truth=tmp_path / "pile")["unlabelled"]["all"] == 100
+
+
+def test_the_same_command_resumes_and_another_count_is_refused(album, dinov2, tmp_path):
+    run = shutil.copytree(album / "run", tmp_path / "run")
+    (run / "model.safetensors").unlink()
+    for _ in range(2):
+        assert comex_fast.train(album_config(album, dinov2, run))["novel_classes"] == 3
+    assert_same_weights(album / "run", run)
+    with pytest.raises(InputError, match="--num-novel-classes was auto, is now 4"):
+        comex_fast.train(album_config(album, dinov2, run, num_novel_classes=4))
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_a_given_count_is_kept(count, album, dinov2, tmp_path):
+    comex_fast.train(album_config(album, dinov2, tmp_path, num_novel_classes=count))
+    assert comex_fast.load(tmp_path).labels == KNOWN + [f"novel-{number}" for number in range(count)]
+    assert answers_by_folder(tmp_path)["café"] == {("café", "base"): 8}
+
+
+def test_a_pile_with_nothing_new(album, dinov2, tmp_path, caplog):
+    config = album_config(album, dinov2, tmp_path, unlabelled=album / "pile/café", report=True)
+    assert comex_fast.train(config)["novel_classes"] == 0
+    assert answers_by_folder(tmp_path) == {"café": {("café", "base"): 8}}
+    assert "No novel class was found" in caplog.text
+
+
+def test_one_labelled_image_and_two_others_from_the_command_line(dinov2, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    for seed, name in enumerate(["café", "large", "small"]):
+        scene(name, seed).save(f"photos/{seed}.png")
+    Path("labels.csv").write_text("path,label\nphotos/0.png,cat\n")
+    flags = f"--labelled labels.csv --unlabelled photos --encoder {dinov2} --image-size 16"
+    assert main(["train", *flags.split()]) == 0
+    assert "no labels to score against" in capsys.readouterr().out
+    monkeypatch.chdir("runs")
+    assert main(["report", "frozen-seed0"]) == 0
+    assert len(read_rows(Path("frozen-seed0/assignments.csv"))) == 2
+
+
+@pytest.mark.parametrize(("recipe", "first_tuned"), [("last-blocks", "layer.1."), ("fine-tune", "cls_token")])
+def test_tuning_changes_the_encoder_from_the_chosen_block_on(recipe, first_tuned, album, dinov2, tmp_path):
+    blocks = {"tune_blocks": 1} if recipe == "last-blocks" else {}
+    config = album_config(album, dinov2, tmp_path, recipe=recipe, epochs=2, pretrain_epochs=1, **blocks)
+    comex_fast.train(config)
+    before, after = build_encoder(dinov2, Preprocessing(16)).state_dict(), load_file(tmp_path / "model.safetensors")
+    changed = [name for name, tensor in before.items() if not torch.equal(tensor, after[f"encoder.{name}"])]
+    assert first_tuned in changed[0] and changed[-1] == list(before)[-1]
