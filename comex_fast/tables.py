@@ -33,8 +33,8 @@ def read_table(path: Path, *columns: tuple[str, ...]) -> list[Row]:
 
 
 def same_name(name: str) -> str:
-    """Equal for names that differ only in case or spacing."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    """Equal for names that differ only in case, spacing or a closing mark."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".,;\0")
 
 
 def one_spelling(name: str, spellings: dict[str, str], where: str) -> str:
@@ -43,7 +43,8 @@ def one_spelling(name: str, spellings: dict[str, str], where: str) -> str:
     earlier = spellings.setdefault(same_name(name), name)
     if unicodedata.normalize("NFC", earlier) != name:
         raise InputError(
-            f"{where}: {name!r} and {earlier!r} differ only in case or spacing. Spell them alike if they are one class"
+            f"{where}: {name!r} and {earlier!r} differ only in case, spacing or a closing mark. "
+            "Spell them alike if they are one class"
         )
     return earlier
 

@@ -45,7 +45,7 @@ def black_png(width, height):
 def test_a_picture_past_the_pixel_limit_is_skipped_without_decoding(tmp_path):
     data = write_tree(tmp_path / "data")
     (data / "train/cat/huge.png").write_bytes(black_png(40_000, 40_000))
-    run = capped(tiny_flags(tmp_path / "run", data_dir=data, num_base_classes=2, num_novel_classes=2))
+    run = capped(tiny_flags(tmp_path / "run", preset="digits", data_dir=data, num_base_classes=2, num_novel_classes=2))
     (skipped,) = read_rows(tmp_path / "run/skipped.csv")
     assert run.returncode == 0 and "exceeds limit of 400000000 pixels" in skipped["reason"]
 

@@ -4,6 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -49,9 +50,11 @@ def _from_table(table: Path) -> dict[str, list[str]]:
         if "\n" in label:
             raise InputError(f"{where}: the label runs over several lines; is a closing quote missing?")
         label = one_spelling(label, spellings, where)
-        path = table.parent / cell.replace("\\", "/")
-        if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-            raise InputError(f"{where}: there is no file {path}. Relative paths start at the CSV file's folder")
+        # macOS spells a file's accents apart from their letters, and a spreadsheet may not.
+        written = cell.replace("\\", "/")
+        paths = [table.parent / name for name in (written, normalize("NFC", written), normalize("NFD", written))]
+        if (path := next(filter(os.path.isfile, paths), None)) is None:
+            raise InputError(f"{where}: there is no file {paths[0]}. Relative paths start at the CSV file's folder")
         earlier_line, earlier_label = first_seen.setdefault(path.resolve(), (line, label))
         if earlier_label != label:
             raise InputError(f"{where} labels {cell} {label!r}, and line {earlier_line} labels it {earlier_label!r}")

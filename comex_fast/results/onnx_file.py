@@ -63,10 +63,8 @@ def onnx_file(classifier: Classifier) -> bytes:
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     for picture in _trial_pictures():
-        (probabilities,), (answer,) = (
-            session.run(None, {"images": picture[None]})[0],
-            classifier.predict(Image.fromarray(picture)),
-        )
+        probabilities = session.run(None, {"images": picture[None]})[0][0]
+        (answer,) = classifier.predict(Image.fromarray(picture))
         if not (gap := abs(probabilities[classifier.labels.index(answer.label)] - answer.confidence)) <= TOLERANCE:
             raise TrainingError(f"in onnxruntime a confidence differs by {gap:.3f}, so nothing was written")
     return content

@@ -50,7 +50,8 @@ def test_a_csv_file_as_spreadsheets_save_it(content, pile):
         ("path,label,label\nb.jpg,cat,dog\n", "one label column"),
         ("path,label\na, 1.jpg,cat\n", "line 2 has more cells"),
         ("path,label\nb.jpg,cat\nb.jpg,dog\n", "line 3 labels b.jpg 'dog', and line 2 labels it 'cat'"),
-        ("path,label\nb.jpg,cat\nc.png,Cat\n", "differ only in case or spacing"),
+        ("path,label\nb.jpg,cat\nc.png,Cat\n", "differ only in case"),
+        ("path,label\nb.jpg,cat\nc.png,cat.\n", "or a closing mark"),
         ("path,label\nb.jpg,\n", "line 2 has no label"),
         ("path,label\nz.jpg,cat\n", "line 2: there is no file"),
         ('path,label\nb.jpg,"cat\nc.png,dog\n', "closing quote"),
@@ -80,3 +81,9 @@ def test_a_share_of_each_class_is_held_out_but_never_all_of_it(pile, tmp_path):
     task, truth = load_photos(preset(labelled=tmp_path / "known", unlabelled=pile).data, tmp_path / "cache")
     assert [task.base_names[label] for label in truth.test_labels] == ["five", "ten", "ten"]
     assert sorted([*task.base, *truth.test]) == list(range(16))
+
+
+@pytest.mark.parametrize(("on_disk", "written"), [("caf\u00e9", "cafe\u0301"), ("cafe\u0301", "caf\u00e9")])
+def test_a_files_accents_may_be_spelled_either_way(on_disk, written, pile):
+    (pile / "c.png").rename(pile / f"{on_disk}.png")
+    assert len(labels_of(pile / "labels.csv", f"path,label\n{written}.png,cat\n")["cat"]) == 1

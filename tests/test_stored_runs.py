@@ -1,0 +1,53 @@
+"""A run folder of every format must open whole in every later version. Never rewrite those in tests/runs/."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import comex_fast
+from comex_fast.cli import main
+from comex_fast.run_folder import FORMAT, RunFolder
+from helpers import assert_same_weights, read_rows
+
+STORED = Path(__file__).parent / "runs"
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request):
+    return STORED / f"format-{request.param}"
+
+
+@pytest.fixture
+def run(stored, tmp_path):
+    return shutil.copytree(stored, tmp_path / "run")
+
+
+def answers(run):
+    rows = read_rows(run / "assignments.csv")
+    return {row["path"]: (row["label"], row["kind"], float(row["confidence"])) for row in rows}
+
+
+def test_it_scores_and_answers_as_it_did(stored, run):
+    metrics = comex_fast.evaluate(run, device="cpu", precision="fp32", report=True)
+    assert metrics["task_agnostic"] == json.loads((stored / "metrics.json").read_text())["task_agnostic"]
+    assert answers(run) == {path: pytest.approx(answer, abs=1e-3) for path, answer in answers(stored).items()}
+    assert "seven" in (run / "report.html").read_text(encoding="utf-8")
+
+
+def test_it_predicts_and_exports(stored, run):
+    path, expected = next(iter(answers(stored).items()))
+    pixels = np.delete(load_digits().images, np.s_[4::5], 0)[int(Path(path).stem)] * (255 / 16)
+    (answer,) = comex_fast.load(run).predict(Image.fromarray(pixels.round().astype(np.uint8)))
+    assert tuple(answer) == pytest.approx(expected, abs=0.05)
+    assert main(["export", str(run), "--format", "official", "--out", str(run / "run.cp")]) == 0
+
+
+def test_it_resumes_from_its_checkpoint_in_the_middle_of_discovery(stored, run):
+    (run / "model.safetensors").unlink()
+    comex_fast.train(RunFolder(run).read_config(requested=True).with_settings(out=run))
+    assert_same_weights(run, stored, tolerance=1e-3)
