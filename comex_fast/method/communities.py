@@ -70,7 +70,7 @@ def _move_nodes(
 ) -> np.ndarray:
     """Give each node its best neighbouring community, until none moves. The first `anchors` nodes stay put."""
     degrees = graph.sum(1)
-    chance = resolution / degrees.sum()
+    chance = resolution / (degrees.sum() or 1)
     groups, volumes = start.tolist(), np.bincount(start, degrees).tolist()
     waiting, is_waiting = deque((anchors + rng.permutation(len(groups) - anchors)).tolist()), [True] * len(groups)
     while waiting:

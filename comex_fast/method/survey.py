@@ -1,8 +1,8 @@
 """A first look at a pile: which images belong to known classes, how many novel classes there are, and how large.
 
-Labelled and unlabelled images form one nearest-neighbour graph. It is cut into small communities, with the labelled
-images held in their classes. Those are merged for as long as two are linked by more than a threshold. The same is
-done with the labels hidden, and the known classes then show which thresholds give whole classes.
+Labelled and unlabelled images form one nearest-neighbour graph. It is cut into communities, with the labelled images
+held in their classes. Those are merged for as long as two are linked by more than a threshold. With the labels hidden,
+the known classes show which thresholds give whole classes.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _SAMPLE = 3000
 _SAMPLE_PER_CLASS = 100
 _MOST_NEIGHBOURS = 20
 _SHRINKAGE = 0.35
-_USUAL_THRESHOLD = 0.06
+_USUAL_THRESHOLD = 0.075
 _THRESHOLDS = _USUAL_THRESHOLD * 2 ** (np.arange(-12, 7) / 4)
 # This is wide, because two similar known classes would otherwise have every novel class split.
 _PROBE_SLACK = 0.25
@@ -53,9 +53,10 @@ def survey(base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | Non
     units = normalize(whitening(torch.cat([base[base_rows], pile[pile_rows]])))
     graph, given = _graph(units), np.concatenate([base_labels[base_rows], np.full(len(pile_rows), FREE)])
 
-    hidden = _at_thresholds(_merged_pieces(graph, np.full_like(given, FREE), 0, rng))
+    free = np.full_like(given, FREE)
+    hidden = _at_thresholds(merges(graph, communities(graph, free, _fine(graph), rng), free))
     scores = np.array([_recovered(groups[: len(base_rows)], base_labels[base_rows]) for groups in hidden])
-    steps = list(_merged_pieces(graph, given, classes + (count or 0), rng))
+    steps = list(merges(graph, _pieces(graph, given, count or 0, rng), given))
     found = _at_thresholds(iter(steps))
     if count is None:
         chosen = _choose_threshold(scores, classes)
@@ -90,12 +91,22 @@ def _graph(units: Tensor) -> Graph:
     return edges + edges.T
 
 
-def _merged_pieces(graph: Graph, given: np.ndarray, fewest: int, rng: np.random.Generator) -> Iterator[Merge]:
-    """At this resolution a community has about 70 images, whatever the graph's size."""
-    resolution = max(2, len(given) / 500)
-    while (pieces := communities(graph, given, resolution, rng)).max() + 1 < fewest:
-        resolution *= 2
-    return merges(graph, pieces, given)
+def _fine(graph: Graph) -> float:
+    """A resolution at which a known class does not swallow a novel one beside it."""
+    return max(3, graph.shape[0] / 500)
+
+
+def _pieces(graph: Graph, given: np.ndarray, fewest: int, rng: np.random.Generator) -> np.ndarray:
+    """The known classes from a fine cut, and at least `fewest` novel groups from a coarse cut of what they leave."""
+    classes, scale = int(given.max()) + 1, 1.0
+    while True:
+        groups = communities(graph, given, scale * _fine(graph), rng)
+        if len(novel := np.flatnonzero(groups >= classes)):
+            rest, resolution = graph[novel][:, novel], scale * max(1, len(novel) / 1000)
+            groups[novel] = classes + communities(rest, given[novel], resolution, rng)
+        if groups.max() + 1 >= classes + fewest:
+            return groups
+        scale *= 2**0.5
 
 
 def _at_thresholds(steps: Iterator[Merge]) -> list[np.ndarray]:
