@@ -1,6 +1,10 @@
 import logging
 import os
 
+# Workers that each use every core spin against each other. Torch reads this when it is first imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 

@@ -32,10 +32,11 @@ def test_equals_float64(seed, backend, device):
     assert_same_with_gradients(rng, partial(cosine_logits, backend=backend), cosine64, [feats, prototypes], dtype)
 
 
-def test_a_row_of_zeros(backend, device):
+@pytest.mark.parametrize("length", [0, 5e-13])
+def test_a_row_below_the_norms_floor(length, backend, device):
     rng = np.random.default_rng(0)
     feats, prototypes = (unit_rows(rng, rows, 8).to(device, torch.float32) for rows in (4, 3))
-    feats[1] = 0
+    feats[1] *= length
     assert_same_with_gradients(
         rng, partial(cosine_logits, backend=backend), cosine64, [feats, prototypes], torch.float32
     )

@@ -43,6 +43,12 @@ def test_equals_float64(seed, backend, device):
     check(rng, tensors, backend, pick(rng, [0.1, 0.5]), **mixing)
 
 
+@pytest.mark.parametrize(("alpha", "sharp"), [(0.0, 0.25), (0.2, 1.0), (0.8, 0.5), (1.0, 0.5)])
+def test_mixing_and_sharpening(alpha, sharp, backend, device):
+    rng = np.random.default_rng(0)
+    check(rng, make(rng, device), backend, alpha=alpha, sharp=sharp)
+
+
 def test_many_blocks_along_every_axis(backend, device):
     rng = np.random.default_rng(0)
     check(rng, make(rng, device, shape=(18, 70, 130, 260)), backend, alpha=0.5, sharp=0.5)

@@ -39,6 +39,21 @@ def test_swapped_base_labels_are_errors():
     assert metrics["nmi"]["novel_test"] == metrics["ari"]["novel_test"] == 100
 
 
+def test_each_protocol_scores_its_own_answers():
+    def missing(base, novel=0):
+        """Wrong on this many images of each set."""
+        answers = LABELS.copy()
+        answers[:base], answers[10 - novel :] = 1 - answers[:base], 2
+        return answers[None]
+
+    test = Predictions(missing(4), missing(0, 1), missing(3), missing(2, 2), missing(1), missing(0, 1))
+    metrics = score(test, LABELS, test, LABELS, LABELS, 2, 0)
+    assert metrics["task_aware"] == pytest.approx({"base_test": 0, "novel_train": 500 / 6, "novel_test": 500 / 6})
+    assert metrics["task_agnostic"] == {"base": 25, "novel": 100, "all": 70}
+    assert metrics["task_agnostic_uncalibrated"] == pytest.approx({"base": 50, "novel": 400 / 6, "all": 60})
+    assert metrics["task_agnostic_official"] == pytest.approx({"base": 75, "novel": 500 / 6, "all": 80})
+
+
 def small_model(**settings):
     config = Config().with_settings(num_base_classes=3, num_novel_classes=4, hidden_dim=8, proj_dim=4, **settings)
     torch.manual_seed(0)

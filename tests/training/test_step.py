@@ -71,6 +71,15 @@ def test_mixed_precision_follows_fp32(precision, device, tmp_path):
     assert steps[0].momenta[0].any(), "the scaler skipped every step"
 
 
+def test_the_loss_scale_is_restored(device, tmp_path):
+    with set_up(tiny(tmp_path, **SMALLEST, device=device.type, precision="fp16")) as (setup, _):
+        saved, restored = (setup.step(setup.phases()[1]) for _ in range(2))
+    saved.scaler.scale(saved.totals)
+    saved.scaler.update(new_scale=512.0)
+    restored.load_state_dict(saved.state_dict())
+    assert restored.scaler.get_scale() == 512
+
+
 def test_the_step_never_waits_for_the_device(backend, device, tmp_path):
     config = tiny(
         tmp_path, **SMALLEST, **EVERY_COLOUR, backend=backend, device=device.type, cuda_graph=False, precision="bf16"
