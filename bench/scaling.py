@@ -57,7 +57,7 @@ def epochs(root: Path, loader: str) -> list[str]:
     with set_up(config) as (setup, _):
         phase = setup.phases()[1]
         step, length = setup.step(phase), phase.sampler.steps_per_epoch
-        setup.feed.keep(setup.task.novel, config.data.classes.novel)
+        setup.feed.keep(setup.task.novel)
         for done, batch in enumerate(setup.feed.batches(phase.sampler.draws(0, 10 * length), phase.image_size), 1):
             step(batch)
             sizes += [f"{megabytes('VmRSS'):.0f}"] * (done % length == 0)

@@ -100,7 +100,7 @@ class Architecture:
     encoder: str = "resnet18"
     """resnet18, smallnet or convnet from scratch; or pretrained, by a torchvision/, timm/ or Hugging Face name."""
     frozen_views: int = 0
-    """If not 0, freeze the encoder and train on this many cached views of each image."""
+    """If not 0, freeze the encoder and cache this many augmented views of each image. One pairs with the plain."""
     tune_blocks: int | None = None
     """Train only this many of a pretrained encoder's last blocks. None: all of it."""
     whiten: bool = False
@@ -133,8 +133,6 @@ class Objective:
     """IIC's term that pushes base and novel rows apart. Its paper has 0.05, and 0.02 for cifar100-20."""
     intra_class_weight: float = 0.0
     """IIC's term that pulls a row's views together. Its paper has 0.01."""
-    neighbours: int = 0
-    """With a frozen encoder, take a novel row's second view from one of its nearest images, of this many."""
     graph_start: bool = False
     """Start the novel prototypes from a spectral clustering of the features, replacing any that --pretrained gave."""
     survey: bool = False

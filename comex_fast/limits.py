@@ -29,7 +29,7 @@ _RANGES: dict[tuple[float, float], str] = {
     (1, math.inf): "train_per_class test_per_class log_every tune_blocks",
     (1, 65_536): "hidden_dim proj_dim",
     (1, 1000): "num_heads overcluster_factor sinkhorn_iters workers prefetch",
-    (0, 1000): "small_crops frozen_views neighbours",
+    (0, 1000): "small_crops frozen_views",
     (2, math.inf): "batch_size",
     (0, 2**32 - 1): "seed",
     (0, MAX_QUEUE_SIZE): "queue_size",
@@ -77,12 +77,10 @@ def check(config: Config) -> None:
         ),
         "--inter-class-weight and --intra-class-weight need the class experts": not architecture.class_experts
         and (config.objective.inter_class_weight or config.objective.intra_class_weight),
-        "--whiten and --neighbours need --frozen-views; use --no-whiten --neighbours 0": not architecture.frozen_views
-        and (architecture.whiten or config.objective.neighbours),
+        "--whiten needs --frozen-views; use --no-whiten": architecture.whiten and not architecture.frozen_views,
         "the hue of --jitter must be at most 0.5": augmentation.jitter[3] > 0.5,
         "--small-area must give the smaller area first": augmentation.small_area[0] > augmentation.small_area[1],
         "--start-size must not exceed --image-size": (config.schedule.start_size or 0) > size,
-        "--frozen-views must be 0, or at least the 2 views of a step": architecture.frozen_views == 1,
         "--small-crops and --start-size need an encoder that trains, so --frozen-views 0": (
             architecture.frozen_views and (augmentation.small_crops or config.schedule.start_size)
         ),

@@ -96,11 +96,11 @@ _UNO_V2_IMAGENET = _UNO_V2 | {
     "small_probs": (0.8, 0.2, 0.5, 0.0, 0.0),
 }
 _BEST: Settings = {"reg_weight": 0.1, "calibrate": True}
-_BEST_FROZEN = _BEST | {"whiten": True, "neighbours": 10, "graph_start": True}
+_BEST_FROZEN = _BEST | {"whiten": True, "graph_start": True}
 # Starting from good clusters, small heads and half the epochs are enough.
 _BEST_FROZEN |= {"hidden_dim": 512, "proj_dim": 128, "epochs": 10}
-# Whitening and neighbours need cached features. Steps that suit the experts would wreck pretrained weights.
-_FINE_TUNE = _BEST_FROZEN | {"frozen_views": 0, "whiten": False, "neighbours": 0}
+# Whitening needs cached features. Steps that suit the experts would wreck pretrained weights.
+_FINE_TUNE = _BEST_FROZEN | {"frozen_views": 0, "whiten": False}
 _FINE_TUNE |= {"batch_size": 64, "base_lr": 0.05, "encoder_lr_scale": 0.002}
 _IMAGENETS = [name for name in PRESETS if name.startswith("imagenet")]
 
@@ -142,4 +142,6 @@ def preset(name: str | None = None, *, recipe: str | None = None, method: str = 
         raise InputError(f"there is no --method {method}; choose from {', '.join(METHODS)}")
     names = {"preset": name, "recipe": recipe, "method": method}
     defaults = PRESETS[name] | RECIPES[recipe][name] | METHODS[method] | (_PHOTOS if has_photos else {})
+    if has_photos and defaults.get("frozen_views"):
+        defaults["frozen_views"] = 1  # Encoding is most of such a run's time, and further views gain it little.
     return Config().with_settings(**defaults | names | settings)

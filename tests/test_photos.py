@@ -40,6 +40,13 @@ def test_it_finds_unequal_new_classes_and_labels_the_known_images(album):
     assert description["requested"] == {"num_base_classes": None, "num_novel_classes": "auto"}
 
 
+def test_photos_cache_one_augmented_view_unless_told_otherwise():
+    def views(**settings):
+        return comex_fast.preset(labelled="known", unlabelled="pile", **settings).architecture.frozen_views
+
+    assert (views(), views(frozen_views=4), views(recipe="fine-tune"), views(name="small")) == (1, 4, 0, 0)
+
+
 def test_neither_truth_nor_the_piles_folders_steer_training(album, dinov2, tmp_path):
     shutil.copytree(album / "pile", tmp_path / "pile")
     config = album_config(album, dinov2, tmp_path / "run", unlabelled=tmp_path / "pile")

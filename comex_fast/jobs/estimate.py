@@ -21,7 +21,7 @@ def estimate(config: Config) -> str:
     with set_up(config) as (setup, _):
         for phase in setup.phases():
             if phase.sampler.novel_rows:
-                setup.feed.keep(setup.task.novel, setup.config.data.classes.novel)
+                setup.feed.keep(setup.task.novel)
             setup.check_kernels(phase)
             for size, epochs in Counter(map(phase.image_size, range(phase.epochs))).items():
                 start_up, compute, data, together = _time_steps(setup, phase, size)

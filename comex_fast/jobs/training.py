@@ -97,7 +97,7 @@ def _discover(setup: Setup, run: RunFolder) -> None:
     clusters = config.data.classes.novel
     if world.is_first:
         _warn_of_small_batches(phase, clusters)
-    feed.keep(phase.sampler.task.novel, clusters)
+    feed.keep(phase.sampler.task.novel)
     if not all(world.gather(run.kmeans.exists())):
         features = feed.features(setup.task.novel).numpy()
         if world.is_first:

@@ -38,7 +38,7 @@ class Feed(ABC):
         """float32 [n, D] of the unaugmented images, on the CPU of every rank."""
 
     @abstractmethod
-    def keep(self, rows: np.ndarray, clusters: int) -> None:
+    def keep(self, rows: np.ndarray) -> None:
         """Prepare for these novel rows to be drawn very often."""
 
     def steady_features(self, rows: np.ndarray) -> Tensor:
@@ -55,7 +55,7 @@ class ImageFeed(Feed):
         self.groups = [(LARGE_VIEWS, recipe)] + [(recipe.small_crops, _small(recipe))] * (recipe.small_crops > 0)
         self.embedder = Embedder(encoder, [recipe for _, recipe in self.groups])
 
-    def keep(self, rows: np.ndarray, clusters: int) -> None:
+    def keep(self, rows: np.ndarray) -> None:
         self.loader.keep(rows)
 
     def batches(self, draws: Iterable[Draw], size_of: Callable[[int], int]) -> Generator[list[Tensor], None, None]:

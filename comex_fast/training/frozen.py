@@ -18,7 +18,6 @@ from comex_fast.data.loader import upload
 from comex_fast.data.sampling import Draw
 from comex_fast.data.task import Task
 from comex_fast.files import write_cache
-from comex_fast.method.graph import nearest
 from comex_fast.method.objective import LARGE_VIEWS
 from comex_fast.training.feeds import Feed, ImageFeed
 
@@ -36,27 +35,20 @@ class FrozenFeed(Feed):
 
         self.plain = self._cached(np.arange(len(task.images)), 0)[0]
         self.views = self._cached(np.concatenate([task.base, task.novel]), config.architecture.frozen_views)
+        if len(self.views) < LARGE_VIEWS:
+            self.views = torch.cat([self.views, self.plain[None]])
+            self.plain = self.views[-1]
         self.views = self.views.to(source.runtime.device)
-        self.partners = np.arange(len(task.images))[:, None]
-        """For each row, the rows that its second view may come from."""
 
-    def keep(self, rows: np.ndarray, clusters: int) -> None:
-        """Their features are kept already, so it remains to find their neighbours."""
-        if count := self.config.objective.neighbours:
-            device = self.views.device
-            steadied = self.embedder(self.plain[rows].to(device)) + self.embedder(
-                self.views[:, upload(rows, device)]
-            ).mean(0)
-            found = nearest(steadied, count, clusters)
-            self.partners = np.repeat(self.partners[:, :1], found.shape[1], 1)
-            self.partners[rows] = rows[found]
+    def keep(self, rows: np.ndarray) -> None:
+        """Their features are kept already."""
 
     def features(self, rows: np.ndarray) -> Tensor:
         return self.plain[rows]
 
     def steady_features(self, rows: np.ndarray) -> Tensor:
         total = normalize(self.plain[rows], dim=-1)
-        for view in self.views:
+        for view in self.views[: self.config.architecture.frozen_views]:
             total += normalize(view[upload(rows, view.device)], dim=-1).cpu()
         return total
 
@@ -64,12 +56,8 @@ class FrozenFeed(Feed):
         device, shard = self.views.device, self.source.world.shard
         for draw in draws:
             views = draw.rng.random((len(self.views), len(draw.rows))).argsort(0)[:LARGE_VIEWS]
-            partners = self.partners[draw.rows, draw.rng.integers(self.partners.shape[1], size=len(draw.rows))]
-            rows = np.stack([draw.rows, partners])
-            yield [
-                upload(draw.labels, device),
-                self.views[upload(views[:, shard], device), upload(rows[:, shard], device)],
-            ]
+            features = self.views[upload(views[:, shard], device), upload(draw.rows[shard], device)]
+            yield [upload(draw.labels, device), features]
 
     def _cached(self, rows: np.ndarray, views: int) -> Tensor:
         """[views, all images, D], filled at `rows`. With 0 views it is the one unaugmented view."""

@@ -1,9 +1,9 @@
 """Pretrained encoders, from folders that the tests write, and their cached features."""
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.functional import normalize
 
 import comex_fast
 from comex_fast import InputError
@@ -60,7 +60,7 @@ def test_features_are_computed_once_until_an_image_changes(dinov2, tmp_path, mon
     assert passes[2:] == [32]
 
 
-def test_the_best_recipe_resumes_exactly_and_pairs_novel_rows_with_neighbours(dinov2, tmp_path):
+def test_the_best_recipe_resumes_exactly(dinov2, tmp_path):
     settings = TINY | {"data_dir": write_tree(tmp_path / "data"), "encoder": dinov2, "image_size": 16, "recipe": "best"}
     config = comex_fast.preset("frozen", **settings, num_base_classes=2, num_novel_classes=2, out=tmp_path / "run")
     metrics = comex_fast.train(config)
@@ -69,11 +69,17 @@ def test_the_best_recipe_resumes_exactly_and_pairs_novel_rows_with_neighbours(di
     assert comex_fast.train(config) == comex_fast.evaluate(tmp_path / "run", device="cpu", precision="fp32") == metrics
     assert (tmp_path / "run/model.safetensors").read_bytes() == finished
 
+
+@pytest.mark.parametrize(("count", "sources"), [(1, {0, 1}), (3, {1, 2, 3})])
+def test_a_step_takes_two_cached_views_and_the_plain_one_only_if_it_must(count, sources, dinov2, tmp_path):
+    settings = {"data_dir": write_tree(tmp_path / "data"), "encoder": dinov2, "frozen_views": count, "image_size": 16}
+    config = tiny(tmp_path / "run", **settings, num_base_classes=2, num_novel_classes=2)
     with set_up(config) as (setup, _):
-        feed, task = setup.feed, setup.task
-        feed.keep(task.novel, 2)
-        draw = next(Sampler.for_discovery(task, config.schedule, 1).draws(0, 1))
+        feed = setup.feed
+        draw = next(Sampler.for_discovery(setup.task, config.schedule, 1).draws(0, 1))
         _, views = next(feed.batches([draw], int))
-    sources = np.array([[int((feed.views == row).all(-1).any(0).nonzero()) for row in view] for view in views])
-    assert sources[0].tolist() == draw.rows.tolist() and sources[1, :12].tolist() == draw.rows[:12].tolist()
-    assert set(sources[1, 12:]) <= set(task.novel) and sources[1, 12:].tolist() != draw.rows[12:].tolist()
+    cached = torch.cat([feed.features(draw.rows)[None], feed.views[:count, draw.rows]])
+    found = (views[:, None] == cached).all(-1)
+    assert found.any(1).all() and (views[0] != views[1]).any(-1).all()
+    assert set(found.nonzero()[:, 1].tolist()) == sources
+    torch.testing.assert_close(feed.steady_features(draw.rows), normalize(cached, dim=-1).sum(0))
