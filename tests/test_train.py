@@ -181,3 +181,13 @@ def test_estimate_projects_the_run_and_writes_nothing(tmp_path, capsys, monkeypa
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_is_valid(name):
     assert comex_fast.limits.check(comex_fast.preset(name)) is None
+
+
+def test_the_real_wandb_client_takes_the_log(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    wandb = pytest.importorskip("wandb")
+    comex_fast.train(tiny(tmp_path, wandb="ncd"))
+    wandb.teardown()
+    written = b"".join(path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert b"pretraining/loss" in written and b"discovery/loss" in written
