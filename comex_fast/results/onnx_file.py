@@ -17,8 +17,9 @@ from comex_fast.results.classifier import Classifier
 
 _OPSET = 18  # The first whose Resize can antialias.
 _PILLOW_RESIZE = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
-# The two resizes round differently, so a pixel here and there is one level apart.
-TOLERANCE = 0.05
+# The two resizes round differently, so a pixel here and there is one level apart. With DINOv2-small, that moved a
+# confidence by at most 0.003 on 74 photos.
+TOLERANCE = 0.02
 
 
 class _Deployed(nn.Module):

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from comex_fast.results.report.figures import letters
 from comex_fast.results.report.groups import collapse_warning, describe_groups
 from helpers import KNOWN, PILE
 
@@ -49,6 +50,12 @@ def test_names_stay_text(opened):
         KNOWN[0] in page.locator("#sizes .name").all_inner_texts() and not page.locator("#sizes b, [onerror]").count()
     )
     assert "\"'><img src=x onerror=alert(1)>" in page.locator(".gallery img").first.get_attribute("alt")
+
+
+def test_labels_are_keyed_by_letters(opened):
+    page, _ = opened
+    assert sorted(page.locator("#sizes .key").all_inner_texts()) == list("ACDEF")  # The pile lacks B.
+    assert [letters(place) for place in (25, 26, 27, 701, 702)] == ["Z", "AA", "AB", "ZZ", "AAA"]
 
 
 def test_it_fits_a_phone(opened):

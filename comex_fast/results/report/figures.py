@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,18 @@ from sklearn.manifold import TSNE
 from comex_fast.method.survey import Survey
 
 THUMBNAIL = 72
-_MOST_NUMBERED = 40
+_MOST_LETTERED = 40
 
 
 def colour(place: int) -> str:
     """The palette's ten strong colours come before their pale twins."""
     return to_hex(colormaps["tab20"](2 * place % 20 + place // 10 % 2))
+
+
+def letters(place: int) -> str:
+    """A to Z, then AA. A number would be taken for a class's name, or a cluster's."""
+    earlier, last = divmod(place, 26)
+    return (letters(earlier - 1) if earlier else "") + ascii_uppercase[last]
 
 
 def thumbnail(picture: Image.Image) -> str:
@@ -60,18 +67,18 @@ def count_curve(survey: Survey) -> str:
 
 
 def tsne(vectors: np.ndarray, places: np.ndarray) -> str:
-    """Points in their label's colour, with each label's number at its median."""
+    """Points in their label's colour, with each label's letters at its median."""
     axes, rng = _axes(4), np.random.default_rng(0)
     # After a collapse the rows are equal, and t-SNE cannot start from a spread of zero.
     vectors = vectors + rng.normal(scale=1e-4, size=vectors.shape).astype(np.float32)
     perplexity = min(30, max(1, (len(vectors) - 1) / 3))
     points = TSNE(perplexity=perplexity, max_iter=400, random_state=0).fit_transform(vectors)
     axes.scatter(points[:, 0], points[:, 1], s=9, c=[colour(place) for place in places.tolist()], linewidths=0)
-    if len(present := np.unique(places)) <= _MOST_NUMBERED:
+    if len(present := np.unique(places)) <= _MOST_LETTERED:
         for place in present:
             box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "alpha": 0.8, "linewidth": 0}
             across, up = np.median(points[places == place], 0)
-            axes.text(across, up, str(place + 1), ha="center", va="center", bbox=box)
+            axes.text(across, up, letters(place), ha="center", va="center", bbox=box)
     axes.set(xticks=[], yticks=[])
     return _rendered(axes)
 

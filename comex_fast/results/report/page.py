@@ -43,6 +43,7 @@ def write_report(path: Path, findings: Findings) -> None:
         confidences=confidences,
         thumbnail=_thumbnails(findings.pile),
         colour=figures.colour,
+        letters=figures.letters,
         agreement=_agreement(findings.head_clusters[:, places >= naming.num_base]),
         results=results_rows(findings.metrics),
         count_curve=findings.survey and figures.count_curve(findings.survey),
