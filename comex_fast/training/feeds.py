@@ -17,10 +17,11 @@ from comex_fast.data.prefetch import prefetched
 from comex_fast.data.sampling import Draw
 from comex_fast.method.encoders import Encoder
 from comex_fast.method.objective import LARGE_VIEWS
-from comex_fast.training.runtime import Runtime
+from comex_fast.training.runtime import Runtime, return_freed_memory
 from comex_fast.training.world import World
 
 _EMBEDDING_BATCH = 128
+_RETURN_MEMORY_EVERY = 8
 
 
 class Feed(ABC):
@@ -117,12 +118,18 @@ class ImageFeed(Feed):
         mine = chunks[self.world.shard]
         loaded = prefetched(load, mine, self.loader.prefetch, self.runtime.device)
         batches = chore(loaded, "features", len(mine), unit="batch", disable=not self.world.is_first)
+        # One block, made first. A small tensor kept from each batch would pin the heap around it.
+        features = torch.empty(sum(map(len, mine)), views, self.encoder.dim)
         with self.runtime.autocast():
-            features = [
-                torch.stack([self.encoder(view).float() for view in prepare(*batch)], 1).cpu() for batch in batches
-            ]
-        by_rank, damaged = zip(*self.world.gather((features, set(self.damaged))), strict=True)
+            for index, batch in enumerate(batches):
+                part = features[index * _EMBEDDING_BATCH :][:_EMBEDDING_BATCH]
+                for view, images in enumerate(prepare(*batch)):
+                    part[:, view] = self.encoder(images)
+                if (index + 1) % _RETURN_MEMORY_EVERY == 0 and self.runtime.device.type == "cpu":
+                    return_freed_memory()
+        blocks, damaged = zip(*self.world.gather((features, set(self.damaged))), strict=True)
         self.damaged.update(*damaged)
+        by_rank = [block.split(_EMBEDDING_BATCH) for block in blocks]
         in_order = [by_rank[index % self.world.size][index // self.world.size] for index in range(len(chunks))]
         return torch.cat([torch.empty(0, views, self.encoder.dim), *in_order])
 

@@ -99,6 +99,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(arena_max, 1)  # The other arenas map their large blocks regardless.
 
 
+def return_freed_memory() -> None:
+    """Give back the heap's unused pages. Kept memory fragments, so a long pass over images would keep growing."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def find_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
