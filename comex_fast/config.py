@@ -137,6 +137,8 @@ class Objective:
     """Start the novel prototypes from a spectral clustering of the features, replacing any that --pretrained gave."""
     survey: bool = False
     """Before discovery, find known classes among the unlabelled images, and the novel classes' sizes."""
+    join_bursts: bool = False
+    """Count each burst of up to 20 near-duplicates as one image in the survey, so that it is not taken for a class."""
     class_prior: bool = False
     """Estimate the novel classes' sizes as BYOP does, instead of taking them to be equal."""
 

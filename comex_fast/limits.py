@@ -66,6 +66,7 @@ def check(config: Config) -> None:
         "--survey sets the clusters' sizes, so it cannot go with --class-prior": (
             config.surveys and config.objective.class_prior
         ),
+        "--join-bursts needs --survey": config.objective.join_bursts and not config.surveys,
         "--tune-blocks and --encoder-lr-scale need an encoder that trains; add --recipe last-blocks": (
             architecture.frozen_views and (architecture.tune_blocks or config.schedule.encoder_lr_scale != 1)
         ),

@@ -40,6 +40,13 @@ def tiny_flags(out, **settings):
     return ["--no-report", *(word for name, value in values.items() for word in (flag(name), str(value)))]
 
 
+def blobs(sizes, seed, dim=32):
+    """Features around one fixed centre for each class, and their labels."""
+    centres, labels = np.random.default_rng(0).normal(size=(len(sizes), dim)), np.repeat(np.arange(len(sizes)), sizes)
+    features = centres[labels] + 0.3 * np.random.default_rng(seed).normal(size=(len(labels), dim))
+    return torch.from_numpy(features).float(), labels
+
+
 def photo(seed, size=(120, 90)):
     """Smooth and colourful, like a photograph."""
     coarse = np.random.default_rng(seed).integers(256, size=(5, 6, 3), dtype=np.uint8)

@@ -24,6 +24,7 @@ from helpers import photo
         ("--base-lr nan", "--base-lr must be above 0"),
         ("--queue-size 2000000", "at most 1,000,000"),
         ("--no-class-experts --no-batch-experts", "nothing to train"),
+        ("--join-bursts", "--join-bursts needs --survey"),
         ("--image-size 224", "--rotate need --image-size 64 or less"),
         ("--device cuda:99", "cuda:99 is not there"),
         ("--device gpu", "is not a device"),

@@ -74,6 +74,25 @@ def test_a_given_count_is_kept(count, album, dinov2, tmp_path):
     assert answers_by_folder(tmp_path)["café"] == {("café", "base"): 8}
 
 
+def test_joining_copies_of_photos_brings_the_count_within_two(album, dinov2, tmp_path):
+    pile = shutil.copytree(album / "pile", tmp_path / "pile")
+    for path in sorted(pile.glob("*/*"))[::8]:
+        for copy in range(15):
+            shutil.copy(path, path.with_stem(f"{path.stem} ({copy})"))
+    joined, apart = (
+        comex_fast.train(album_config(album, dinov2, tmp_path / name, unlabelled=pile, truth=pile, join_bursts=join))
+        for name, join in (("joined", True), ("apart", False))
+    )
+    assert abs(joined["novel_classes"] - 3) <= 2 < apart["novel_classes"] - 3
+    assert joined["unlabelled"]["all"] == 100
+
+
+def test_a_pile_too_small_to_join_is_surveyed_whole(album, dinov2, tmp_path, caplog):
+    comex_fast.train(album_config(album, dinov2, tmp_path, unlabelled=album / "pile/café", join_bursts=True))
+    assert "--join-bursts is not applied" in caplog.text
+    assert answers_by_folder(tmp_path) == {"café": {("café", "base"): 8}}
+
+
 def test_a_pile_with_nothing_new(album, dinov2, tmp_path, caplog):
     config = album_config(album, dinov2, tmp_path, unlabelled=album / "pile/café", report=True)
     assert comex_fast.train(config)["novel_classes"] == 0

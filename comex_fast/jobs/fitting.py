@@ -1,14 +1,19 @@
 """The optional parts of a model that are fitted at once from training features, and not by SGD."""
 
+import logging
+
 import numpy as np
 import torch
 
+from comex_fast.method.bursts import find_bursts
 from comex_fast.method.graph import graph_clusters
-from comex_fast.method.survey import Survey, survey
+from comex_fast.method.survey import Survey, survey, survey_bursts
 from comex_fast.method.whitening import Whitening
 from comex_fast.results.calibration import choose_images, fit_readout
 from comex_fast.results.predictions import Predictions
 from comex_fast.training.setup import Setup
+
+logger = logging.getLogger(__name__)
 
 # All of them pass through every MLP as one batch.
 _MOST_GRAPH_IMAGES = 10_000
@@ -26,9 +31,18 @@ def fit_whitening(setup: Setup) -> None:
 
 def take_survey(setup: Setup) -> Survey:
     config, task, feed = setup.config, setup.task, setup.feed
-    count = config.data.num_novel_classes
-    base, pile = feed.steady_features(task.base), feed.steady_features(task.novel)
-    return survey(base, task.base_labels, pile, None if count == "auto" else count, config.schedule.seed)
+    count = None if config.data.num_novel_classes == "auto" else config.data.num_novel_classes
+    base, pile = feed.features(task.base), feed.features(task.novel)
+    bursts = find_bursts(base, task.base_labels, pile, count) if config.objective.join_bursts else None
+    base, pile = feed.steadied(base, task.base), feed.steadied(pile, task.novel)
+    if config.objective.join_bursts and setup.world.is_first:
+        if bursts is None:
+            logger.warning("--join-bursts is not applied: it would leave too few unlabelled images to find classes in")
+        else:
+            logger.info("%d images nearly repeat another, and are surveyed with it", bursts.spare)
+    if bursts is None:
+        return survey(base, task.base_labels, pile, count, config.schedule.seed)
+    return survey_bursts(base, task.base_labels, pile, count, config.schedule.seed, bursts)
 
 
 def start_from_graph(setup: Setup) -> None:

@@ -15,6 +15,7 @@ from scipy.sparse import coo_array
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from comex_fast.method.bursts import Bursts, directions
 from comex_fast.method.communities import FREE, Graph, Merge, communities, merges
 from comex_fast.method.graph import nearest
 from comex_fast.method.whitening import Whitening
@@ -70,6 +71,15 @@ def survey(base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | Non
     counts = np.array([groups.max() + 1 - classes for groups in found])
     novel_classes = int(groups.max()) + 1 - classes
     return Survey(_largest_first(labels, classes), novel_classes, float(threshold), _THRESHOLDS, scores, counts)
+
+
+def survey_bursts(
+    base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | None, seed: int, bursts: Bursts
+) -> Survey:
+    """As `survey`, with each burst counted as one image."""
+    labels = base_labels[np.unique(bursts.base, return_index=True)[1]]
+    found = survey(directions(base, bursts.base), labels, directions(pile, bursts.pile), count, seed)
+    return found._replace(labels=_largest_first(found.labels[bursts.pile], int(labels.max()) + 1))
 
 
 def _sample(labels: np.ndarray, pile: int, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -134,7 +144,7 @@ def _recovered(groups: np.ndarray, labels: np.ndarray) -> float:
 
 
 def _nearest_centres(units: Tensor, groups: np.ndarray, pile: Tensor, whitening: Whitening) -> np.ndarray:
-    centres = normalize(units.new_zeros(groups.max() + 1, units.shape[1]).index_add_(0, torch.tensor(groups), units))
+    centres = directions(units, groups)
     return torch.cat([(whitening(chunk) @ centres.T).argmax(1) for chunk in pile.split(1024)]).numpy()
 
 

@@ -42,9 +42,9 @@ class Feed(ABC):
     def keep(self, rows: np.ndarray) -> None:
         """Prepare for these novel rows to be drawn very often."""
 
-    def steady_features(self, rows: np.ndarray) -> Tensor:
-        """As `features`, averaged over any views that come at no cost."""
-        return self.features(rows)
+    def steadied(self, features: Tensor, rows: np.ndarray) -> Tensor:
+        """These rows' `features`, averaged with any further views that come at no cost."""
+        return features
 
 
 class ImageFeed(Feed):

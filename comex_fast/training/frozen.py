@@ -46,8 +46,8 @@ class FrozenFeed(Feed):
     def features(self, rows: np.ndarray) -> Tensor:
         return self.plain[rows]
 
-    def steady_features(self, rows: np.ndarray) -> Tensor:
-        total = normalize(self.plain[rows], dim=-1)
+    def steadied(self, features: Tensor, rows: np.ndarray) -> Tensor:
+        total = normalize(features, dim=-1)
         for view in self.views[: self.config.architecture.frozen_views]:
             total += normalize(view[upload(rows, view.device)], dim=-1).cpu()
         return total

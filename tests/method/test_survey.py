@@ -10,13 +10,7 @@ from scipy import sparse
 from comex_fast.method import survey as module
 from comex_fast.method.communities import FREE, communities, merges
 from comex_fast.method.survey import survey
-
-
-def blobs(sizes, seed):
-    """Features around one fixed centre for each class, and their labels."""
-    centres, labels = np.random.default_rng(0).normal(size=(len(sizes), 32)), np.repeat(np.arange(len(sizes)), sizes)
-    features = centres[labels] + 0.3 * np.random.default_rng(seed).normal(size=(len(labels), 32))
-    return torch.from_numpy(features).float(), labels
+from helpers import blobs
 
 
 def modularity(weights, groups):

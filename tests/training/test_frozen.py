@@ -82,4 +82,4 @@ def test_a_step_takes_two_cached_views_and_the_plain_one_only_if_it_must(count, 
     found = (views[:, None] == cached).all(-1)
     assert found.any(1).all() and (views[0] != views[1]).any(-1).all()
     assert set(found.nonzero()[:, 1].tolist()) == sources
-    torch.testing.assert_close(feed.steady_features(draw.rows), normalize(cached, dim=-1).sum(0))
+    torch.testing.assert_close(feed.steadied(feed.features(draw.rows), draw.rows), normalize(cached, dim=-1).sum(0))
