@@ -98,7 +98,7 @@ class Architecture:
     """The encoder and the experts."""
 
     encoder: str = "resnet18"
-    """resnet18, smallnet or convnet from scratch; or pretrained, by a torchvision/, timm/ or Hugging Face name."""
+    """resnet18, smallnet, slimnet or convnet from scratch; or a pretrained torchvision/, timm/ or Hugging Face name."""
     frozen_views: int = 0
     """If not 0, freeze the encoder and cache this many augmented views of each image. One pairs with the plain."""
     tune_blocks: int | None = None

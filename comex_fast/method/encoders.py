@@ -68,12 +68,13 @@ def resnet18(preprocessing: Preprocessing) -> Encoder:
 
 
 def smallnet(preprocessing: Preprocessing) -> Encoder:
-    """Six convolutions for a CPU. It strides at once and never max-pools, as both cost a CPU more than they give."""
-    widths = 3, 64, 64, 128, 128, 256, 256
-    layers = [_convolution(*pair, stride=2 - index % 2) for index, pair in enumerate(pairwise(widths))]
-    # Pooled ReLUs all point one way. Uncentred, their cosines take a short run many epochs to pull apart.
-    pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(widths[-1], affine=False)
-    return Encoder(nn.Sequential(*layers, *pooling), widths[-1], preprocessing)
+    """Six convolutions for a CPU."""
+    return _strided((64, 64, 128, 128, 256, 256), preprocessing)
+
+
+def slimnet(preprocessing: Preprocessing) -> Encoder:
+    """`smallnet` with a third of the arithmetic, for a CPU without bf16."""
+    return _strided((32, 32, 64, 64, 128, 256), preprocessing)
 
 
 def convnet(preprocessing: Preprocessing) -> Encoder:
@@ -82,10 +83,18 @@ def convnet(preprocessing: Preprocessing) -> Encoder:
     return Encoder(network, 32 * ((preprocessing.image_size + 1) // 2) ** 2, preprocessing)
 
 
+def _strided(widths: tuple[int, ...], preprocessing: Preprocessing) -> Encoder:
+    """Strides at once and never max-pools, as full-size maps and pooling cost a CPU more than they give."""
+    layers = [_convolution(*pair, stride=2 - index % 2) for index, pair in enumerate(pairwise((3, *widths)))]
+    # Pooled ReLUs all point one way. Uncentred, their cosines take a short run many epochs to pull apart.
+    pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(widths[-1], affine=False)
+    return Encoder(nn.Sequential(*layers, *pooling), widths[-1], preprocessing)
+
+
 def _convolution(inputs: int, outputs: int, stride: int) -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
     )
 
 
-FROM_SCRATCH = {"resnet18": resnet18, "smallnet": smallnet, "convnet": convnet}
+FROM_SCRATCH = {"resnet18": resnet18, "smallnet": smallnet, "slimnet": slimnet, "convnet": convnet}
