@@ -140,7 +140,7 @@ class Objective:
     join_bursts: bool = False
     """Count each burst of up to 20 near-duplicates as one image in the survey, so that it is not taken for a class."""
     class_prior: bool = False
-    """Estimate the novel classes' sizes as BYOP does, instead of taking them to be equal."""
+    """Estimate the novel classes' sizes as BYOP does. In a short run from scratch, this can empty a cluster."""
 
 
 @dataclass(frozen=True)
