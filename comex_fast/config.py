@@ -7,6 +7,8 @@ from comex_fast.errors import InputError
 
 # These record where a configuration's defaults came from. `presets.preset` applies them.
 _NAMES = ("preset", "recipe", "method")
+RESIDENT_SIZE = 64
+"""Data sets with images up to this size live on the device whole."""
 
 
 class Classes(NamedTuple):
@@ -26,7 +28,7 @@ class Data:
     """Labels for some or all of --unlabelled, as class folders or a CSV file. They are used only for scoring."""
     held_out: float = 0.2
     """Share of each --labelled class that is kept out of training, to measure base accuracy."""
-    dataset: Literal["digits", "folders", "cifar10", "cifar100", "imagenet"] = "folders"
+    dataset: Literal["digits", "folders", "cifar10", "cifar100", "imagenet", "imagenet-mini"] = "folders"
     """What --data-dir holds, or what to download or generate without it."""
     data_dir: str | None = None
     """train/<class>/ with test/<class>/ or val/<class>/, or torchvision's CIFAR download."""
@@ -61,6 +63,12 @@ class Preprocessing:
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    treat_as_large: bool = False
+    """Handle images of up to 64 px as larger ones: decode them for each batch, and give resnet18 its strided stem."""
+
+    @property
+    def is_small(self) -> bool:
+        return self.image_size <= RESIDENT_SIZE and not self.treat_as_large
 
 
 @dataclass(frozen=True)

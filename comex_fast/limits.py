@@ -5,11 +5,9 @@ from dataclasses import fields
 from numbers import Real
 from typing import Literal, get_args, get_origin
 
-from comex_fast.config import Config, flag
+from comex_fast.config import RESIDENT_SIZE, Config, flag
 from comex_fast.errors import InputError
 
-RESIDENT_SIZE = 64
-"""Data sets with images up to this size live on the device whole."""
 MAX_CLASSES = 100_000
 MAX_QUEUE_SIZE = 1_000_000
 MAX_IMAGE_SIZE = 2048
@@ -73,8 +71,8 @@ def check(config: Config) -> None:
         "--no-class-experts and --no-batch-experts leave nothing to train": not (
             architecture.class_experts or architecture.batch_experts
         ),
-        f"--pad-prob and --rotate need --image-size {RESIDENT_SIZE} or less; set them to 0": (
-            size > RESIDENT_SIZE and (augmentation.pad_prob or augmentation.rotate)
+        f"--pad-prob and --rotate need --image-size {RESIDENT_SIZE} or less, without --treat-as-large; set them to 0": (
+            not config.preprocessing.is_small and (augmentation.pad_prob or augmentation.rotate)
         ),
         "--inter-class-weight and --intra-class-weight need the class experts": not architecture.class_experts
         and (config.objective.inter_class_weight or config.objective.intra_class_weight),

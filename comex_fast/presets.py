@@ -23,6 +23,19 @@ _IMAGENET: Settings = {
     "warmup_epochs": 5,
     "base_share": 0.5,
 }
+# A tenth of the epochs leaves no room for a warm-up. Half the batch, at half the rate, gives twice the steps.
+_MINIATURE: Settings = {
+    "dataset": "imagenet-mini",
+    "num_base_classes": 40,
+    "num_novel_classes": 8,
+    "image_size": 64,
+    "treat_as_large": True,
+    "pretrain_epochs": 10,
+    "epochs": 6,
+    "warmup_epochs": 0,
+    "batch_size": 128,
+    "base_lr": 0.1,
+}
 
 # Each is a change from the defaults in `config`, which are the paper's CIFAR recipe.
 PRESETS: dict[str, Settings] = {
@@ -83,6 +96,7 @@ PRESETS: dict[str, Settings] = {
     "imagenet-a": _IMAGENET | {"imagenet_split": "a"},
     "imagenet-b": _IMAGENET | {"imagenet_split": "b"},
     "imagenet-c": _IMAGENET | {"imagenet_split": "c"},
+    "imagenet-mini": _IMAGENET | _MINIATURE,
 }
 
 
@@ -102,7 +116,7 @@ _BEST_FROZEN |= {"hidden_dim": 512, "proj_dim": 128, "epochs": 10}
 # Whitening needs cached features. Steps that suit the experts would wreck pretrained weights.
 _FINE_TUNE = _BEST_FROZEN | {"frozen_views": 0, "whiten": False}
 _FINE_TUNE |= {"batch_size": 64, "base_lr": 0.05, "encoder_lr_scale": 0.002}
-_IMAGENETS = [name for name in PRESETS if name.startswith("imagenet")]
+_IMAGENETS = ["imagenet-a", "imagenet-b", "imagenet-c"]
 
 # What each recipe changes, for the presets that have it.
 RECIPES: dict[str, dict[str, Settings]] = {

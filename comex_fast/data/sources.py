@@ -89,7 +89,7 @@ def _folders(root: Path, data: Data, cache_dir: Path) -> Source:
                 )
         raise InputError(f"{root} needs test/<class>/ or val/<class>/ folders beside train/")
 
-    classes = imagenet_classes(data) if data.dataset == "imagenet" else class_folders(train)
+    classes = _ordered_classes(train, data)
     for folder in (train, test):
         present = set(class_folders(folder))
         used = classes[: _class_counts(data, len(classes))[1]]
@@ -104,15 +104,35 @@ def _folders(root: Path, data: Data, cache_dir: Path) -> Source:
     )
 
 
+def _ordered_classes(train: Path, data: Data) -> list[str]:
+    if data.dataset == "imagenet":
+        return imagenet_classes(data)
+    names = class_folders(train)
+    if data.dataset != "imagenet-mini":
+        return names
+    base, novel = ([name for name in names if name.startswith(prefix)] for prefix in ("base-", "novel-"))
+    if unmarked := [name for name in names if name not in base + novel]:
+        raise InputError(f"the class folder {train / unmarked[0]} needs a name that starts with base- or novel-")
+    return _base_then_novel(base, novel, data, str(train))
+
+
 def imagenet_classes(data: Data) -> list[str]:
     """WordNet ids of the published split: base classes, then the chosen novel set, each in sorted order."""
     table = list(csv.DictReader(files("comex_fast.data").joinpath("imagenet_splits.csv").read_text().splitlines()))
     base, novel = (
         sorted(row["wnid"] for row in table if row[key] == "1") for key in ("base", f"novel_{data.imagenet_split}")
     )
+    return _base_then_novel(base, novel, data, "the ImageNet split")
+
+
+def _base_then_novel(base: list[str], novel: list[str], data: Data, where: str) -> list[str]:
+    """The classes of a data set whose split is given. Asking for fewer base classes turns none of them novel."""
     num_base, wanted = _class_counts(data, 0)
     if num_base > len(base) or wanted - num_base > len(novel):
-        raise InputError(f"the ImageNet splits have {len(base)} base classes and {len(novel)} novel ones")
+        raise InputError(
+            f"{where} has {len(base)} base classes and {len(novel)} novel ones; "
+            "lower --num-base-classes or --num-novel-classes to fit"
+        )
     return base[:num_base] + novel
 
 

@@ -9,7 +9,6 @@ import torchvision
 from torch import Tensor, nn
 
 from comex_fast.config import Preprocessing
-from comex_fast.limits import RESIDENT_SIZE
 
 
 class Encoder(nn.Module):
@@ -62,7 +61,7 @@ def resnet18(preprocessing: Preprocessing) -> Encoder:
     """The paper's encoder. For small images its stem neither strides nor pools."""
     network = torchvision.models.resnet18()
     network.fc = nn.Identity()
-    if preprocessing.image_size <= RESIDENT_SIZE:
+    if preprocessing.is_small:
         network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
     return Encoder(network, 512, preprocessing)
 

@@ -37,7 +37,7 @@ _ABLATION = {
 
 def published(config: Config, variant: str) -> dict[str, float]:
     """The paper's figures for a sweep's variant, by metric. Empty where the paper has none."""
-    benchmark = "imagenet" if config.preset.startswith("imagenet") else config.preset
+    benchmark = "imagenet" if config.data.dataset == "imagenet" else config.preset
     figures: dict[str, float | None] = {"task_agnostic_official.all": _ABLATION.get(variant, {}).get(benchmark)}
     if variant == "default":
         figures = dict(zip(_METHOD_METRICS, _METHODS[config.method].get(benchmark, ()), strict=False))

@@ -7,7 +7,6 @@ from comex_fast.data.images import Images
 from comex_fast.data.loader import DecodingLoader, Loader
 from comex_fast.data.resident import ResidentLoader
 from comex_fast.data.torch_loader import TorchLoader
-from comex_fast.limits import RESIDENT_SIZE
 from comex_fast.training.memory import total_memory
 from comex_fast.training.runtime import Runtime
 
@@ -23,4 +22,4 @@ def build_loader(images: Images, preprocessing: Preprocessing, execution: Execut
         decoder = DaliLoader(*arguments, hw_decoder_load=execution.hw_decoder_load)
     else:
         decoder = TorchLoader(*arguments)
-    return ResidentLoader(decoder, preprocessing.image_size) if preprocessing.image_size <= RESIDENT_SIZE else decoder
+    return ResidentLoader(decoder, preprocessing.image_size) if preprocessing.is_small else decoder
