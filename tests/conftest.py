@@ -41,13 +41,20 @@ def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-@pytest.fixture(params=["torch", pytest.param("triton", marks=needs_triton)])
-def backend(request, monkeypatch):
-    if request.param == "triton":
-        import kernel_guards
+@pytest.fixture
+def kernels(monkeypatch):
+    """The Triton backend's name, with its guards installed."""
+    if not HAS_TRITON:
+        pytest.skip("Triton is not installed")
+    import kernel_guards
 
-        kernel_guards.install(monkeypatch)
-    return request.param
+    kernel_guards.install(monkeypatch)
+    return "triton"
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    return request.getfixturevalue("kernels") if request.param == "triton" else "torch"
 
 
 @pytest.fixture(scope="session")

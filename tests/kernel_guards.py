@@ -3,25 +3,35 @@
 import numpy as np
 import torch
 
-from comex_kernels.fused import cosine, cross_entropy, launch, queue, sinkhorn_knopp
+from comex_kernels.fused import channel_sums, colour, cosine, crops, cross_entropy, launch, norm, norm_pool, queue, sinkhorn_knopp
 
-KERNEL_MODULES = (cosine, cross_entropy, queue, sinkhorn_knopp)
+KERNEL_MODULES = (channel_sums, colour, cosine, crops, cross_entropy, norm, norm_pool, queue, sinkhorn_knopp)
 
 
 def install(monkeypatch):
     for module in KERNEL_MODULES:
-        monkeypatch.setattr(module, "buffer", lambda *args, **kwargs: launch.buffer(*args, **kwargs).fill_(torch.nan))
+        monkeypatch.setattr(module, "buffer", _spoilt_buffer)
     if launch.INTERPRETED:
         _check_bounds(monkeypatch)
+
+
+def _spoilt_buffer(*args, **kwargs):
+    tensor = launch.buffer(*args, **kwargs)
+    return tensor.fill_(torch.nan if tensor.is_floating_point() else 111)
 
 
 def _check_bounds(monkeypatch):
     from triton.runtime.interpreter import InterpreterBuilder
 
-    extents = []
+    extents, pictures, regions = [], [], crops._regions
+
+    def noted_regions(given, boxes):
+        """The crop kernel gets its pictures as addresses in a table."""
+        pictures[:] = given
+        return regions(given, boxes)
 
     def checked_launch(kernel, programs, *args, **options):
-        extents[:] = [_extent(arg) for arg in args if isinstance(arg, torch.Tensor)]
+        extents[:] = [_extent(arg) for arg in (*args, *pictures) if isinstance(arg, torch.Tensor)]
         launch.launch(kernel, programs, *args, **options)
 
     def check(pointers, mask):
@@ -44,6 +54,7 @@ def _check_bounds(monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", checked_load)
     monkeypatch.setattr(InterpreterBuilder, "create_masked_store", checked_store)
+    monkeypatch.setattr(crops, "_regions", noted_regions)
     for module in KERNEL_MODULES:
         monkeypatch.setattr(module, "launch", checked_launch)
 

@@ -41,8 +41,11 @@ def select(backend: Backend, **floats: Tensor | None) -> ModuleType:
             raise ValueError(f"{name} is on {tensor.device}, but the other arguments are on {device}")
         if tensor.numel() == 0:
             raise ValueError(f"{name} is empty: its shape is {tuple(tensor.shape)}")
-    has_float64 = any(tensor.dtype == torch.float64 for tensor in tensors.values())
+    return select_for(backend, device, any(tensor.dtype == torch.float64 for tensor in tensors.values()))
 
+
+def select_for(backend: Backend, device: torch.device, has_float64: bool = False) -> ModuleType:
+    """The module that computes an op on this device."""
     if backend == "torch":
         return plain
     if backend == "auto":

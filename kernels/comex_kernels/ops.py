@@ -1,4 +1,4 @@
-"""The public ops: what each computes, and the checks that both backends share.
+"""The ops of the heads and objective: what each computes, and the checks that both backends share.
 
 Inputs may be float32, float16 or bfloat16 with any strides. Results are float32 whatever the autocast state.
 The torch backend also takes float64 and then returns it.

@@ -17,6 +17,13 @@ def split(program: int, inner_count: int) -> tl.tuple:
 
 
 @triton.jit
+def place(program: int, WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr) -> tl.tuple:
+    """The rows and columns of a program's tile, where programs cover one matrix row by row."""
+    row, col = split(program, tl.cdiv(WIDTH, BLOCK_COLS))
+    return span(row * BLOCK_ROWS, BLOCK_ROWS), span(col * BLOCK_COLS, BLOCK_COLS)
+
+
+@triton.jit
 def load(
     stack: tl.tensor, strides: tl.tuple, index: int, rows: tl.tensor, cols: tl.tensor, height: int, width: int
 ) -> tl.tensor:

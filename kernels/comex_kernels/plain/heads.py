@@ -1,4 +1,4 @@
-"""Each op in plain torch. `comex_kernels.ops` documents and checks the arguments."""
+"""The ops of the heads and objective in plain torch. `comex_kernels.ops` documents and checks the arguments."""
 
 import torch
 from torch import Tensor

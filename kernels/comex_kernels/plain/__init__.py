@@ -1,0 +1,28 @@
+"""The torch backend, with the same functions as `comex_kernels.fused`."""
+
+from comex_kernels.plain.colour import colour_views
+from comex_kernels.plain.crops import resized_crops
+from comex_kernels.plain.heads import (
+    MIXTURE_FLOOR,
+    NORM_FLOOR,
+    cosine_logits,
+    queue_aggregate,
+    sinkhorn,
+    swapped_cross_entropy,
+)
+from comex_kernels.plain.layers import norm_add_relu, norm_relu, norm_relu_pool, stem_convolution
+
+__all__ = [
+    "MIXTURE_FLOOR",
+    "NORM_FLOOR",
+    "colour_views",
+    "cosine_logits",
+    "norm_add_relu",
+    "norm_relu",
+    "norm_relu_pool",
+    "queue_aggregate",
+    "resized_crops",
+    "sinkhorn",
+    "stem_convolution",
+    "swapped_cross_entropy",
+]
