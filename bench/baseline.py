@@ -2,7 +2,7 @@
 
 It is eager, has a module for each head and calls it once for each view, picks rows with boolean masks, solves each
 Sinkhorn problem alone, fills dense targets, and keeps the queue's pointer on the host.
-tests/test_baseline.py shows that it computes the same loss as the product.
+tests/method/test_objective.py shows that it computes the same loss as the product.
 """
 
 import torch

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from bench.measure import DEVICE, ON_GPU, measure
+from bench.null_gpu import has_no_values
 
 HEADS, VIEWS, BASE_ROWS, NOVEL_ROWS, QUEUE, WIDTH, BASE_CLASSES, CLUSTERS = 4, 2, 128, 128, 500, 256, 50, 150
 Op = Callable[..., Tensor]
@@ -49,4 +50,5 @@ def measure_op(
         return torch.autograd.grad(out, leaves, grad) if leaves else out
 
     measure(benchmark, f"{name}, {'paper shapes' if scale == 1 else 'ten times the rows'}", case, call, warm_up=2)
-    torch.testing.assert_close(chosen(*inputs), expected, rtol=1e-3, atol=1e-4)
+    if not has_no_values():
+        torch.testing.assert_close(chosen(*inputs), expected, rtol=1e-3, atol=1e-4)

@@ -187,7 +187,7 @@ def prepare(arguments: list[str]) -> None:
 
 
 def doctor(arguments: list[str]) -> None:
-    """Check the kernels, compilation, graph capture and DALI on this machine."""
+    """Check the kernels, compilation, graph capture and the decoders on this machine."""
 
     def run(device: str = "auto") -> None:
         """Print the environment and check each fast path. The exit status is 1 if one fails."""

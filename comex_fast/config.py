@@ -199,9 +199,9 @@ class Execution:
     compile: bool = True
     cuda_graph: bool = True
     backend: Literal["auto", "triton", "torch"] = "auto"
-    """auto: Triton on CUDA. On a CPU, triton means its interpreter, which is for checking and is slow."""
+    """auto: Triton on CUDA, but for encoder ops that torch runs faster. On a CPU, triton means its slow interpreter."""
     loader: Literal["auto", "dali", "torch"] = "auto"
-    """auto: DALI on CUDA, if it is installed."""
+    """auto: DALI on CUDA, if it is installed. torch decodes with nvJPEG on CUDA, and with Pillow elsewhere."""
     workers: int | None = None
     """Decoding threads of each process. None: its share of the cores."""
     prefetch: int = 2

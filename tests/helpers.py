@@ -1,6 +1,7 @@
 """Small data sets and runs that several test files use."""
 
 import csv
+import subprocess
 import sys
 
 import numpy as np
@@ -38,6 +39,20 @@ def tiny(out, **settings):
 def tiny_flags(out, **settings):
     values = TINY | {"out": out} | settings
     return ["--no-report", *(word for name, value in values.items() for word in (flag(name), str(value)))]
+
+
+def torchrun(ranks, *arguments):
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
+    run = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stderr[-3000:]
+    return run
 
 
 def blobs(sizes, seed, dim=32):

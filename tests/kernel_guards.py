@@ -3,7 +3,18 @@
 import numpy as np
 import torch
 
-from comex_kernels.fused import channel_sums, colour, cosine, crops, cross_entropy, launch, norm, norm_pool, queue, sinkhorn_knopp
+from comex_kernels.fused import (
+    channel_sums,
+    colour,
+    cosine,
+    crops,
+    cross_entropy,
+    launch,
+    norm,
+    norm_pool,
+    queue,
+    sinkhorn_knopp,
+)
 
 KERNEL_MODULES = (channel_sums, colour, cosine, crops, cross_entropy, norm, norm_pool, queue, sinkhorn_knopp)
 

@@ -108,6 +108,6 @@ def test_help_loads_no_torch():
 def test_doctor_reports_every_check_even_after_a_failure(monkeypatch, capsys):
     monkeypatch.setitem(doctor.CHECKS, "compilation", lambda runtime: 1 / 0)
     assert main(["doctor", "--device", "cpu"]) == 1
-    verdicts = {line[:14].strip(): line[14:].split()[0] for line in capsys.readouterr().out.splitlines()[-4:]}
-    assert (verdicts.pop("compilation"), verdicts.pop("graph capture")) == ("FAILED", "skipped")
-    assert verdicts.keys() == {"kernels", "DALI"} and "FAILED" not in verdicts.values()
+    verdicts = {line[:15].strip(): line[15:].split()[0] for line in capsys.readouterr().out.splitlines()[-6:]}
+    assert [verdicts.pop(name) for name in ("compilation", "graph capture", "nvJPEG")] == ["FAILED", *["skipped"] * 2]
+    assert verdicts.keys() == {"kernels", "image kernels", "DALI"} and "FAILED" not in verdicts.values()

@@ -48,7 +48,9 @@ class Colour(nn.Module):
     def forward(self, crops: Tensor, colours: Tensor) -> Tensor:
         """crops [n, 3, S, S] uint8, colours [n, numbers] -> [n, 3, S, S] in autocast's type, channels last"""
         recipe, device = self.recipe, crops.device
-        shares = Shares(recipe.jitter_prob, recipe.grey_prob, recipe.solarise_prob, recipe.equalise_prob, recipe.blur_prob)
+        shares = Shares(
+            recipe.jitter_prob, recipe.grey_prob, recipe.solarise_prob, recipe.equalise_prob, recipe.blur_prob
+        )
         grain = recipe.noise * torch.randn(crops[:, 0].shape, device=device) if recipe.noise else None
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
         mean, std = self.preprocessing.mean, self.preprocessing.std

@@ -23,6 +23,17 @@ class Crops(NamedTuple):
         return Crops(self.size, self.boxes[:, pictures], self.angles[:, pictures])
 
 
+def pixel_boxes(boxes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Boxes [..., 4] in whole pixels of pictures with these `sizes` [..., 2].
+
+    Each keeps at least one pixel, because a damaged file's stand-in is smaller than its picture.
+    """
+    corners = (boxes.reshape(*boxes.shape[:-1], 2, 2) * sizes[..., None, :]).round().astype(np.int64)
+    start = np.minimum(corners.min(-2), sizes - 1)
+    whole = np.concatenate([start, np.maximum(corners.max(-2), start + 1)], -1)
+    return np.where(boxes[..., :1] > boxes[..., 2:3], whole[..., [2, 1, 0, 3]], whole)
+
+
 def centre_crops(sizes: np.ndarray, size: int, share: float) -> Crops:
     """One view of pictures with these `sizes` [N, 2]: the central square over `share` of the shorter side."""
     side = np.maximum(1, (share * sizes.min(1, keepdims=True)).round())

@@ -8,10 +8,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from comex_fast.bars import chore
 from comex_fast.data.crops import Crops
 from comex_fast.data.images import Images
 from comex_fast.data.pictures import DECODING_ERRORS
@@ -38,7 +36,7 @@ class Loader(ABC):
 
 
 class DecodingLoader(Loader, Generic[Decoded]):
-    """What the DALI and torch loaders share: Pillow's view of a file, the damaged list and the cache."""
+    """What the loaders that read files share: Pillow's view of a file, the damaged list and the cache."""
 
     def __init__(
         self, images: Images, device: torch.device, interpolation: str, workers: int, prefetch: int, budget: float
@@ -49,16 +47,11 @@ class DecodingLoader(Loader, Generic[Decoded]):
         self.pool = ThreadPoolExecutor(workers)
         self.kept: dict[int, Decoded] = {}
 
-    @abstractmethod
-    def convert(self, picture: Image.Image) -> Decoded:
-        """A picture in the form that this loader crops from."""
-
-    def keep(self, rows: np.ndarray) -> None:
+    def fitting(self, rows: np.ndarray) -> np.ndarray:
+        """The first rows, as many as the budget can keep."""
         # Kept at full size: a smaller copy would be resampled twice, and the blur would mark an image as novel.
         needed = np.cumsum(self.sizes[rows].astype(np.int64).prod(1) * 3)
-        fitting = rows[needed <= self.budget].tolist()
-        pictures = chore(self.pool.map(self.decoded, fitting), "decoding", len(fitting), unit="img")
-        self.kept = dict(zip(fitting, pictures, strict=True))
+        fitting = rows[needed <= self.budget]
         if len(fitting) < len(rows):
             logger.info(
                 "Keeping %d of %d novel images decoded; all would need --cache-gb %.2f",
@@ -66,18 +59,17 @@ class DecodingLoader(Loader, Generic[Decoded]):
                 len(rows),
                 needed[-1] / 1e9,
             )
+        return fitting
 
-    def decoded(self, row: int) -> Decoded:
-        return self.kept[row] if row in self.kept else self.convert(self._read(row))
-
-    def _read(self, row: int) -> Image.Image:
+    def read(self, row: int) -> np.ndarray:
+        """Pillow's uint8 [H, W, 3]."""
         try:
-            return self.images.read(row)
+            return np.array(self.images.read(row))
         except DECODING_ERRORS as error:
             if row not in self.damaged:
                 self.damaged.add(row)
                 logger.warning("Skipping %s: %s", self.images.paths[row], error)
-            return Image.new("RGB", (8, 8), "grey")
+            return np.full((8, 8, 3), 128, np.uint8)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

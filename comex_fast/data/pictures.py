@@ -12,6 +12,7 @@ _HEIC = (".heic", ".heif")
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 # Pillow reports a malformed file through any of these.
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+_SIGNATURES = {"JPEG": b"\xff\xd8", "PNG": b"\x89PNG"}
 _TRAILERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
@@ -54,6 +55,14 @@ def probe(path: str) -> tuple[int, int, Kind]:
         return *read_picture(path).size, Kind.UNUSUAL
     except DECODING_ERRORS:
         return 0, 0, Kind.DAMAGED
+
+
+def complete_format(content: np.ndarray) -> str | None:
+    """JPEG or PNG, if these bytes begin and end as one does."""
+    head, tail = content[:8].tobytes(), content[-8:].tobytes()
+    return next(
+        (name for name in _TRAILERS if head.startswith(_SIGNATURES[name]) and tail.endswith(_TRAILERS[name])), None
+    )
 
 
 def why_unreadable(path: str) -> str:

@@ -12,21 +12,25 @@ from PIL import Image
 from torch import Tensor, nn
 
 from comex_fast.config import Execution
+from comex_fast.data.batch_loader import BatchLoader
 from comex_fast.data.crops import random_crops
 from comex_fast.data.index import index_folder
+from comex_fast.data.torch_loader import TorchLoader
 from comex_fast.errors import TrainingError
+from comex_fast.method.encoders import resnet18
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
 from comex_fast.method.ops import Ops
 from comex_fast.presets import preset
 from comex_fast.run_folder import package_versions
 from comex_fast.training.cuda_graph import WARM_UP_CALLS
-from comex_fast.training.kernel_check import kernel_faults
+from comex_fast.training.kernel_check import crop_faults, encoder_faults, objective_faults
 from comex_fast.training.loaders import build_loader
+from comex_fast.training.op_calls import encoder_calls, objective_calls
 from comex_fast.training.runtime import Runtime, has_dali, resolve
 from comex_fast.training.step import Step
 from comex_fast.training.world import World
-from comex_kernels.backends import why_not_triton
+from comex_kernels.backends import triton_is_interpreted, why_not_triton
 
 
 class Skipped(Exception):
@@ -47,7 +51,7 @@ def examine(device: str) -> None:
         except Exception as error:  # Whatever one check raises, the others still report.
             verdict = f"FAILED   {type(error).__name__}: {str(error).strip()[-600:]}"
             failed.append(name)
-        print(f"{name:<14}{verdict}", flush=True)
+        print(f"{name:<15}{verdict}", flush=True)
     if failed:
         raise TrainingError(f"failed: {', '.join(failed)}")
 
@@ -56,10 +60,30 @@ def _kernels(runtime: Runtime) -> str:
     if reason := why_not_triton(runtime.device):
         raise Skipped(reason)
     objective, (labels, features) = _problem(runtime)
-    if faults := kernel_faults(objective, features.to(runtime.dtype), labels, runtime):
-        raise TrainingError("; ".join(f"{name} {fault}" for name, fault in faults.items()))
-    where = "at cifar100-50's shapes" if runtime.device.type == "cuda" else "in Triton's interpreter"
+    _refuse(objective_faults(objective_calls(objective, features.to(runtime.dtype), labels, runtime)))
+    where = "at cifar100-50's shapes" if _has_real_kernels(runtime) else "in Triton's interpreter"
     return f"all four equal torch, forward and backward, {where}"
+
+
+def _image_kernels(runtime: Runtime) -> str:
+    if reason := why_not_triton(runtime.device):
+        raise Skipped(reason)
+    size, rows = (224, 16) if _has_real_kernels(runtime) else (16, 4)
+    config = preset("imagenet-a", image_size=size, treat_as_large=True, solarise_prob=0.2, equalise_prob=0.2)
+    torch.manual_seed(0)
+    encoder = resnet18(config.preprocessing).channels_last().to(runtime.device)
+    calls = encoder_calls(encoder, config.augmentation, rows, runtime)
+    _refuse(crop_faults(config.preprocessing, runtime.device) | encoder_faults(calls))
+    return f"crops, colour and ResNet-18's layers equal torch at {size} px"
+
+
+def _has_real_kernels(runtime: Runtime) -> bool:
+    return runtime.device.type == "cuda" and not triton_is_interpreted()
+
+
+def _refuse(faults: dict[str, str]) -> None:
+    if faults:
+        raise TrainingError("; ".join(f"{name} {fault}" for name, fault in faults.items()))
 
 
 def _compilation(runtime: Runtime) -> str:
@@ -77,6 +101,16 @@ def _graph_capture(runtime: Runtime) -> str:
 def _dali(runtime: Runtime) -> str:
     if not has_dali():
         raise Skipped("DALI is not installed")
+    return _compare_with_pillow(replace(runtime, loader="dali"))
+
+
+def _nvjpeg(runtime: Runtime) -> str:
+    if runtime.device.type != "cuda":
+        raise Skipped("it needs a CUDA device")
+    return _compare_with_pillow(replace(runtime, loader="torch"))
+
+
+def _compare_with_pillow(runtime: Runtime) -> str:
     config, rng = preset("imagenet-a"), np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         for number in range(4):
@@ -84,22 +118,21 @@ def _dali(runtime: Runtime) -> str:
             coarse.resize((500, 375), Image.Resampling.BICUBIC).save(Path(folder, f"{number}.jpg"))
         images, rows = index_folder(Path(folder), Path(folder, ".cache")), np.arange(4)
         crops = [random_crops(rng, images.sizes, 2, 224, config.augmentation, (0.5, 1.0))]
-        loaded = []
-        for name in ("dali", "torch"):
-            loader = build_loader(images, config.preprocessing, config.execution, replace(runtime, loader=name))
-            loader.keep(rows[2:])
-            loaded.append(loader.load(rows, crops)[0].float())
-            if getattr(loader, "failed_batches", 0):
-                raise TrainingError("DALI could not decode a plain JPEG")
-    difference = float((loaded[0] - loaded[1]).abs().mean())
+        loader = build_loader(images, config.preprocessing, config.execution, runtime)
+        loader.keep(rows[2:])
+        loaded = loader.load(rows, crops)[0].cpu()
+        expected = TorchLoader(images, loaded.device, "bilinear", 1, 1, 0).load(rows, crops)[0]
+    if not isinstance(loader, BatchLoader) or loader.refused:
+        raise TrainingError("it could not decode a plain JPEG")
+    difference = float((loaded.float() - expected.float()).abs().mean())
     if difference > 2:
         raise TrainingError(f"its crops differ from Pillow's by {difference:.1f} levels on average")
     return f"decoded and kept pictures on {runtime.device} are within {difference:.2f} levels of Pillow's on average"
 
 
 def _problem(runtime: Runtime) -> tuple[Discovery, list[Tensor]]:
-    """The heads of cifar100-50 and a batch of features. On a CPU they are small, for the interpreter's sake."""
-    on_gpu = runtime.device.type == "cuda"
+    """The heads of cifar100-50 and a batch of features. Without a GPU they are small, for the interpreter's sake."""
+    on_gpu = _has_real_kernels(runtime)
     config = preset("cifar100-50") if on_gpu else preset(num_heads=1, queue_size=16, hidden_dim=32, proj_dim=16)
     rows, dim, classes = 256 if on_gpu else 16, 512 if on_gpu else 32, config.data.classes
     torch.manual_seed(0)
@@ -126,7 +159,9 @@ def _compare_steps(tried: Runtime, trusted: Runtime) -> str:
 
 CHECKS: dict[str, Callable[[Runtime], str]] = {
     "kernels": _kernels,
+    "image kernels": _image_kernels,
     "compilation": _compilation,
     "graph capture": _graph_capture,
     "DALI": _dali,
+    "nvJPEG": _nvjpeg,
 }

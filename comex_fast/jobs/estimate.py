@@ -7,7 +7,6 @@ from contextlib import closing
 
 from comex_fast.config import Config
 from comex_fast.results.table import markdown_table
-from comex_fast.training.cuda_graph import WARM_UP_CALLS
 from comex_fast.training.phases import Phase
 from comex_fast.training.runtime import wait_for
 from comex_fast.training.setup import Setup, set_up
@@ -19,6 +18,7 @@ _MOST_STEPS = 200
 def estimate(config: Config) -> str:
     rows, total = [], 0.0
     with set_up(config) as (setup, _):
+        setup.choose_encoder_kernels(setup.phases()[1])
         for phase in setup.phases():
             if phase.sampler.novel_rows:
                 setup.feed.keep(setup.task.novel)
@@ -51,9 +51,11 @@ def _time_steps(setup: Setup, phase: Phase, size: int) -> tuple[float, float, fl
         wait_for(device)
         return (time.perf_counter() - began) / count
 
-    with closing(setup.feed.batches(phase.sampler.draws(0, 4 * _MOST_STEPS), lambda _: size)) as batches:
-        began, step, batch = time.perf_counter(), setup.step(phase), next(batches)
-        for _ in range(WARM_UP_CALLS + 1 if setup.runtime.cuda_graph else 1):
+    began = time.perf_counter()
+    draws = phase.sampler.draws(0, 4 * _MOST_STEPS)
+    with closing(setup.feed.batches(draws, lambda _: size)) as batches, closing(setup.step(phase)) as step:
+        batch = next(batches)
+        for _ in range(step.start_up_calls):
             step(batch)
         wait_for(device)
         start_up = time.perf_counter() - began

@@ -55,6 +55,7 @@ def _prepare(setup: Setup, run: RunFolder, requested: Config) -> None:
         load_pretrained(model, requested.architecture.pretrained)
     for phase in phases[: 1 if requested.surveys else 2]:  # A survey changes discovery's shapes.
         setup.check_kernels(phase)
+    setup.choose_encoder_kernels(phases[1])
     _describe(setup, run, requested)
     if setup.world.is_first:
         task = setup.task
@@ -65,7 +66,8 @@ def _describe(setup: Setup, run: RunFolder, requested: Config) -> None:
     task, world = setup.task, setup.world
     world.barrier()
     if world.is_first:
-        used = setup.runtime.describe() | {"processes": world.size, "replaced_kernels": list(setup.replaced_kernels)}
+        kernels = {"replaced_kernels": list(setup.replaced_kernels), "kernel_milliseconds": setup.kernel_times}
+        used = setup.runtime.describe() | {"processes": world.size} | kernels
         run.describe(requested, setup.config, **used, base_classes=task.base_names, data_fingerprint=task.fingerprint())
 
 

@@ -5,10 +5,10 @@ from itertools import pairwise, takewhile
 from typing import Self
 
 import torch
-import torchvision
 from torch import Tensor, nn
 
 from comex_fast.config import Preprocessing
+from comex_fast.method.resnet import ResNet18
 
 
 class Encoder(nn.Module):
@@ -58,12 +58,8 @@ def _size(layer: nn.Module) -> int:
 
 
 def resnet18(preprocessing: Preprocessing) -> Encoder:
-    """The paper's encoder. For small images its stem neither strides nor pools."""
-    network = torchvision.models.resnet18()
-    network.fc = nn.Identity()
-    if preprocessing.is_small:
-        network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
-    return Encoder(network, 512, preprocessing)
+    """The paper's encoder."""
+    return Encoder(ResNet18(preprocessing.is_small), 512, preprocessing)
 
 
 def smallnet(preprocessing: Preprocessing) -> Encoder:

@@ -1,7 +1,8 @@
-"""Replays a whole step, optimiser included, as one CUDA graph."""
+"""Replays a whole step, optimiser and the ranks' collectives included, as one CUDA graph."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from comex_fast.data.prefetch import finish_loading
 from comex_fast.errors import TrainingError
 
 WARM_UP_CALLS = 3
+DDP_WARM_UP_CALLS = 11
+"""DistributedDataParallel times its first ten steps, and waits for the device to do so."""
 Update = Callable[[Sequence[Tensor]], None]
 
 
@@ -20,8 +23,8 @@ class Graphed:
     state needs saving or restoring. `update` must keep its results in tensors that it changes in place.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, warm_up_calls: int = WARM_UP_CALLS) -> None:
+        self.device, self.warm_up_calls = device, warm_up_calls
         self.stream = torch.cuda.Stream(device)
         self.inputs: list[Tensor] = []
         self.calls = 0
@@ -30,22 +33,34 @@ class Graphed:
     def __call__(self, update: Update, batch: Sequence[Tensor]) -> None:
         # `update` is not kept: a reference cycle with its owner would hold the graph's memory into the next phase.
         if [tensor.shape for tensor in batch] != [tensor.shape for tensor in self.inputs]:
-            self.inputs, self.calls, self.graph = [torch.empty_like(tensor) for tensor in batch], 0, None
+            self.release()
+            self.inputs = [torch.empty_like(tensor) for tensor in batch]
         for static, tensor in zip(self.inputs, batch, strict=True):
             static.copy_(tensor)
         self.calls += 1
 
-        if self.calls <= WARM_UP_CALLS:
-            # On the stream of the capture, because autograd ties each parameter to the stream it was first used on.
-            current = torch.cuda.current_stream(self.device)
-            self.stream.wait_stream(current)
-            with torch.cuda.stream(self.stream):
+        if self.calls <= self.warm_up_calls:
+            with self.on_its_stream():
                 update(self.inputs)
-            current.wait_stream(self.stream)
             return
         if self.graph is None:
             self.graph = self._capture(update)
         self.graph.replay()
+
+    @contextmanager
+    def on_its_stream(self) -> Iterator[None]:
+        """Autograd ties each parameter to the stream of its first use, which must be the stream of the capture."""
+        current = torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(current)
+        with torch.cuda.stream(self.stream):
+            yield
+        current.wait_stream(self.stream)
+
+    def release(self) -> None:
+        """Free the graph now. NCCL does not shut down while one that holds its collectives is alive."""
+        if self.graph is not None:
+            self.graph.reset()
+        self.inputs, self.calls, self.graph = [], 0, None
 
     def _capture(self, update: Update) -> torch.cuda.CUDAGraph:
         # A loader that synchronises the device, or a collection that frees an old graph, would spoil the capture.
@@ -53,7 +68,7 @@ class Graphed:
         gc.collect()
         graph = torch.cuda.CUDAGraph()
         try:
-            # In the default mode, any CUDA call from one of DALI's own threads would spoil it too.
+            # In the default mode, any CUDA call from DALI's threads or NCCL's watchdog would spoil it too.
             with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
                 update(self.inputs)
         except torch.OutOfMemoryError:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from comex_fast.data.loader import Loader, upload
 from comex_fast.data.prefetch import prefetched
 from comex_fast.data.sampling import Draw
 from comex_fast.method.encoders import Encoder
-from comex_fast.method.objective import LARGE_VIEWS
+from comex_fast.training.embedder import Embedder, view_groups
 from comex_fast.training.runtime import Runtime, return_freed_memory
 from comex_fast.training.world import World
 
@@ -53,7 +52,7 @@ class ImageFeed(Feed):
     def __init__(self, loader: Loader, encoder: Encoder, recipe: Augmentation, runtime: Runtime, world: World) -> None:
         self.loader, self.encoder, self.runtime, self.world = loader, encoder, runtime, world
         self.damaged = loader.damaged
-        self.groups = [(LARGE_VIEWS, recipe)] + [(recipe.small_crops, _small(recipe))] * (recipe.small_crops > 0)
+        self.groups = view_groups(recipe)
         self.embedder = Embedder(encoder, [recipe for _, recipe in self.groups])
 
     def keep(self, rows: np.ndarray) -> None:
@@ -132,25 +131,3 @@ class ImageFeed(Feed):
         by_rank = [block.split(_EMBEDDING_BATCH) for block in blocks]
         in_order = [by_rank[index % self.world.size][index // self.world.size] for index in range(len(chunks))]
         return torch.cat([torch.empty(0, views, self.encoder.dim), *in_order])
-
-
-class Embedder(nn.Module):
-    def __init__(self, encoder: Encoder, recipes: list[Augmentation]) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.stages = nn.ModuleList(Colour(recipe, encoder.preprocessing) for recipe in recipes)
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        """All views of one size pass through the encoder together."""
-        count = len(self.stages)
-        features = [
-            self.encoder(stage(crops.flatten(0, 1), colours.flatten(0, 1))).unflatten(0, crops.shape[:2])
-            for stage, crops, colours in zip(self.stages, inputs[:count], inputs[count:], strict=True)
-        ]
-        return torch.cat(features)
-
-
-def _small(recipe: Augmentation) -> Augmentation:
-    names = "jitter_prob", "grey_prob", "blur_prob", "solarise_prob", "equalise_prob"
-    probabilities: dict = dict(zip(names, recipe.small_probs, strict=True))
-    return replace(recipe, pad_prob=0.0, **probabilities)

@@ -24,13 +24,14 @@ def fit(phase: Phase, step: Step, feed: Feed, run: RunFolder, config: Config, wo
     start, clock = _restore(phase, step, run), SaveClock(execution.checkpoint_minutes)
 
     with ExitStack() as stack:
+        stack.callback(step.close)
         signals = stack.enter_context(stop_signals())
         loggers = open_loggers(run, config, phase.name, start) if world.is_first else []
         progress = stack.enter_context(closing(Progress(phase, start, loggers, visible=world.is_first)))
         batches = stack.enter_context(closing(feed.batches(phase.sampler.draws(start, phase.steps), phase.image_size)))
         watched = progress.watch(batches)
         if execution.profile and world.is_first:
-            watched = _profiled(watched, str(run.path / f"trace-{phase.name}.json"))
+            watched = _profiled(watched, step.start_up_calls, str(run.path / f"trace-{phase.name}.json"))
 
         for done, batch in enumerate(watched, start + 1):
             epoch, position = divmod(done - 1, steps_per_epoch)
@@ -77,9 +78,9 @@ def _restore(phase: Phase, step: Step, run: RunFolder) -> int:
     return checkpoint["step"]
 
 
-def _profiled(batches: Iterator[list[Tensor]], path: str) -> Iterator[list[Tensor]]:
+def _profiled(batches: Iterator[list[Tensor]], start_up_calls: int, path: str) -> Iterator[list[Tensor]]:
     """Trace three steps, after those that compile and capture."""
-    schedule = torch.profiler.schedule(wait=4, warmup=1, active=3, repeat=1)
+    schedule = torch.profiler.schedule(wait=max(4, start_up_calls), warmup=1, active=3, repeat=1)
     with torch.profiler.profile(
         schedule=schedule, on_trace_ready=lambda trace: trace.export_chrome_trace(path)
     ) as profiler:

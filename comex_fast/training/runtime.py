@@ -58,7 +58,6 @@ def resolve(execution: Execution) -> Runtime:
         torch.backends.cudnn.benchmark = True
     elif device.type == "cpu":
         keep_freed_memory()
-    alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return Runtime(
         device,
@@ -66,7 +65,7 @@ def resolve(execution: Execution) -> Runtime:
         _backend(execution.backend, device),
         _loader(execution.loader, device),
         compile=execution.compile and _can_compile(device),
-        cuda_graph=execution.cuda_graph and device.type == "cuda" and alone,
+        cuda_graph=execution.cuda_graph and device.type == "cuda",
         workers=execution.workers or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))),
     )
 
@@ -146,7 +145,7 @@ def has_dali() -> bool:
 def _loader(wanted: str, device: torch.device) -> str:
     if wanted == "dali":
         import_extra("nvidia.dali", "dali-cuda12" if (torch.version.cuda or "").startswith("12") else "dali-cuda13")
-    # On a CPU, DALI resizes several times slower than torch.
+    # On a CPU, DALI decodes no faster than Pillow.
     return wanted if wanted != "auto" else "dali" if device.type == "cuda" and has_dali() else "torch"
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,13 +17,16 @@ from comex_fast.errors import InputError
 from comex_fast.hub import build_model
 from comex_fast.method.model import Model
 from comex_fast.method.objective import LARGE_VIEWS
-from comex_fast.method.ops import Ops
+from comex_fast.method.ops import EncoderOps, Ops
 from comex_fast.method.survey import Survey
+from comex_fast.training.embedder import Embedder
 from comex_fast.training.feeds import Feed, ImageFeed
 from comex_fast.training.frozen import FrozenFeed
-from comex_fast.training.kernel_check import choose_backends, kernel_faults
+from comex_fast.training.kernel_check import choose_backends, encoder_faults, objective_faults
+from comex_fast.training.kernel_race import race, slower_ops
 from comex_fast.training.loaders import build_loader
 from comex_fast.training.memory import advising_on_memory, check_queue_fits
+from comex_fast.training.op_calls import encoder_calls, objective_calls
 from comex_fast.training.phases import Phase, plan_phases
 from comex_fast.training.runtime import Runtime, resolve
 from comex_fast.training.step import Step
@@ -43,6 +46,8 @@ class Setup:
     task: Task
     survey: Survey | None = None
     replaced_kernels: dict[str, Backend] = field(default_factory=dict)
+    kernel_times: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Milliseconds on each backend, for the ops that `auto` has timed."""
 
     @cached_property
     def model(self) -> Model:
@@ -85,7 +90,7 @@ class Setup:
         self.model.experts.shares = (sizes / sizes.sum()).to(model.device)
 
     def check_kernels(self, phase: Phase) -> None:
-        """Try the kernels at this phase's shapes, and replace or refuse those that fail."""
+        """Try the objective's kernels at this phase's shapes, and replace or refuse those that fail."""
         if self.runtime.backend != "triton":
             return
         device, experts, rng = self.runtime.device, self.model.experts, torch.Generator().manual_seed(0)
@@ -95,11 +100,28 @@ class Setup:
             features = features.to(self.runtime.dtype)
         labels = torch.randint(experts.num_base, (phase.sampler.base_rows,), generator=rng).to(device)
         objective = phase.objective(experts, self.config.objective, Ops.on("torch"))
-        for faults in self.world.gather(kernel_faults(objective, features, labels, self.runtime)):
+        self._replace(objective_faults(objective_calls(objective, features, labels, self.runtime)))
+
+    def choose_encoder_kernels(self, phase: Phase) -> None:
+        """Check the encoder's kernels likewise. Under `auto`, keep only those that beat torch on this card."""
+        config, runtime = self.config, self.runtime
+        if runtime.backend != "triton" or config.architecture.frozen_views:
+            return
+        calls = encoder_calls(self.model.encoder, config.augmentation, phase.batch_rows // self.world.size, runtime)
+        self._replace(encoder_faults(calls))
+        if config.execution.backend == "auto" and runtime.device.type == "cuda":
+            working = {name: calls[name] for name in calls if name not in self.replaced_kernels}
+            self.kernel_times = self.world.gather(race(working, runtime))[0]  # All ranks follow the first.
+            self.replaced_kernels |= slower_ops(self.kernel_times)
+
+    def _replace(self, own_faults: dict[str, str]) -> None:
+        for faults in self.world.gather(own_faults):
             self.replaced_kernels |= choose_backends(faults, self.config.execution.backend)
 
     def step(self, phase: Phase) -> Step:
         embedder, ops = self.feed.embedder, Ops.on(self.runtime.backend, **self.replaced_kernels)
+        if isinstance(embedder, Embedder):
+            embedder.use(EncoderOps.on(self.runtime.backend, **self.replaced_kernels))
         objective = phase.objective(self.model.experts, self.config.objective, ops, phase.sampler.steps_per_epoch)
         torch.manual_seed(self.config.schedule.seed)  # The same noise whether or not an earlier phase ran just now.
         rates = phase.schedule.momentum, phase.weight_decay, phase.schedule.encoder_lr_scale
@@ -110,6 +132,7 @@ class Setup:
 def set_up(config: Config) -> Iterator[tuple[Setup, Truth]]:
     runtime = resolve(config.execution)
     with joined(runtime.device) as world:
+        runtime = replace(runtime, cuda_graph=runtime.cuda_graph and world.can_be_captured)
         with world.first_rank_first():
             load = load_photos if config.data.labelled else load_benchmark
             task, truth = load(config.data, Path(config.execution.cache_dir).expanduser())

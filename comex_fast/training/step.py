@@ -1,6 +1,7 @@
 """One optimisation step: static shapes, one compiled graph, and no waiting for the device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from comex_fast.method.objective import Discovery, Pretraining
-from comex_fast.training.cuda_graph import Graphed
+from comex_fast.training.cuda_graph import DDP_WARM_UP_CALLS, WARM_UP_CALLS, Graphed
 from comex_fast.training.runtime import Runtime
 from comex_fast.training.world import World
 
@@ -62,8 +63,20 @@ class Step:
         self.totals = torch.zeros(1 + self.experts.num_heads, device=device)
         """The summed loss, then each head's."""
 
-        self.forward = _accelerate(self.learner, runtime, world)
-        self.graphed = Graphed(device) if runtime.cuda_graph else None
+        warm_up_calls = WARM_UP_CALLS if world.size == 1 else DDP_WARM_UP_CALLS
+        self.graphed = Graphed(device, warm_up_calls) if runtime.cuda_graph else None
+        # Building DistributedDataParallel counts as a use of every parameter.
+        with nullcontext() if self.graphed is None else self.graphed.on_its_stream():
+            self.forward = _accelerate(self.learner, runtime, world)
+
+    @property
+    def start_up_calls(self) -> int:
+        """The calls that compile and capture, after which the step runs at its full speed."""
+        return 1 if self.graphed is None else self.graphed.warm_up_calls + 1
+
+    def close(self) -> None:
+        if self.graphed is not None:
+            self.graphed.release()
 
     def __call__(self, batch: Sequence[Tensor]) -> None:
         if self.graphed is None:

@@ -32,6 +32,11 @@ class World:
         """This rank's rows of a batch. Interleaving gives every rank the same mix of base and novel rows."""
         return slice(self.rank, None, self.size)
 
+    @property
+    def can_be_captured(self) -> bool:
+        """A caller may bring a gloo group, whose collectives pass through the host and so fit in no CUDA graph."""
+        return self.size == 1 or dist.get_backend() != "gloo"
+
     def gather_rows(self, features: Tensor) -> Tensor:
         """Every rank's features [V, n, D] as the global batch [V, N, D], with gradient."""
         return features if self.size == 1 else _GatherRows.apply(features, self)

@@ -18,6 +18,10 @@ if HAS_TRITON:
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def triton_is_interpreted() -> bool:
+    return HAS_TRITON and fused.INTERPRETED
+
+
 def why_not_triton(device: torch.device) -> str | None:
     """The reason that the kernels cannot run on this device, if there is one."""
     if not HAS_TRITON:

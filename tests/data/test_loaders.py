@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_images
 from torchvision.transforms.v2 import functional as vision
 
-from comex_fast import preset
+from comex_fast import TrainingError, preset
 from comex_fast.config import Preprocessing, Schedule
 from comex_fast.data.colour import Colour, pack_colours
 from comex_fast.data.crops import Crops, centre_crops, random_crops
@@ -22,16 +22,19 @@ from comex_fast.data.sampling import Sampler
 from comex_fast.data.task import Task
 from comex_fast.training.loaders import build_loader
 from comex_fast.training.runtime import has_dali, resolve
+from comex_kernels.backends import triton_is_interpreted
 from helpers import photo
 
 needs_dali = pytest.mark.skipif(not has_dali(), reason="DALI is not installed")
+# Interpreted, the crop kernel would take minutes at these sizes. tests/cuda has smaller ones.
+BACKEND = "torch" if triton_is_interpreted() else "auto"
 RECIPE = preset("imagenet-a").augmentation
 
 
 @pytest.fixture(params=["torch", pytest.param("dali", marks=needs_dali)])
 def open_loader(request, tmp_path):
     def open_loader(folder, **settings):
-        config = preset("imagenet-a", loader=request.param, compile=False, **settings)
+        config = preset("imagenet-a", loader=request.param, compile=False, backend=BACKEND, **settings)
         images = index_folder(folder, tmp_path / ".cache")
         return build_loader(images, config.preprocessing, config.execution, resolve(config.execution))
 
@@ -108,7 +111,7 @@ def test_every_kind_of_file_shows_its_picture(open_loader, tmp_path):
     (batch,) = loader.load(np.arange(len(shown)), whole(len(shown)))
     distances = {path: distance(view, shown[path]) for path, view in zip(loader.images.paths, batch[0], strict=True)}
     assert {path: value for path, value in distances.items() if value > 1.5} == {}
-    assert not getattr(loader, "failed_batches", 0)
+    assert not getattr(loader, "refused", None)
 
 
 @pytest.mark.parametrize("damage", [b"", b"not a picture", "truncated", "deleted"])
@@ -129,19 +132,17 @@ def test_kept_pictures_are_not_read_again_and_fit_the_budget(open_loader, photog
     loader = open_loader(photographs)
     loader.budget = 2.5 * 640 * 427 * 3
     loader.keep(np.array([4, 1, 0]))
-    assert list(loader.kept) == [4, 1]
+    assert loader.kept.keys() == {4, 1}
     (photographs / "4.jpg").unlink()
     (batch,) = loader.load(np.array([0, 4]), whole(2))
     assert not loader.damaged
     assert distance(batch[0, 1], read_picture(photographs / "0.jpg")) < 1
 
 
-def test_prefetched_batches_keep_their_order_and_content(open_loader, photographs, device):
+def test_prefetched_batches_keep_their_order_and_content(open_loader, photographs):
     loader = open_loader(photographs)
     requests = [np.array([index % 6, 1]) for index in range(9)]
-    batches = list(
-        prefetched(lambda rows: loader.load(rows, whole(2)), requests, 2, torch.empty(0, device=device).device)
-    )
+    batches = list(prefetched(lambda rows: loader.load(rows, whole(2)), requests, 2, loader.device))
     for rows, (batch,) in zip(requests, batches, strict=True):
         assert distance(batch[0, 0], read_picture(loader.images.paths[rows[0]])) < 1
 
@@ -189,15 +190,80 @@ def test_evaluation_crop_is_resize_256_centre_224(open_loader, tmp_path):
     assert distance(batch[0, 0], vision.center_crop(vision.resize(photo(0, (512, 384)), [256]), [224, 224])) < 1.5
 
 
+@pytest.fixture
+def batch_loader(open_loader, photographs):
+    loader = open_loader(photographs)
+    if not hasattr(loader, "decoder"):
+        pytest.skip("Pillow decodes everything")
+    return loader
+
+
+def test_only_the_file_that_a_decoder_fails_on_goes_to_pillow(batch_loader, photographs, monkeypatch):
+    photo(3, (640, 427)).save(photographs / "2.jpg")
+    odd, decode, counts = (photographs / "2.jpg").read_bytes(), batch_loader.decoder.decode, []
+
+    def choosy(files):
+        counts.append(len(files))
+        if any(file.tobytes() == odd for file in files):
+            raise RuntimeError("unsupported JPEG")
+        return decode(files)
+
+    monkeypatch.setattr(batch_loader.decoder, "decode", choosy)
+    for _ in range(2):
+        counts.clear()
+        (batch,) = batch_loader.load(np.arange(4), whole(4))
+        assert max(distance(batch[0, row], read_picture(photographs / f"{row}.jpg")) for row in range(4)) < 1
+    assert (batch_loader.refused, batch_loader.damaged, counts) == ({2}, set(), [3])
+
+
+def test_a_file_that_is_corrupt_between_a_good_start_and_end_is_listed(batch_loader, photographs):
+    (photographs / "2.jpg").write_bytes(b"\xff\xd8" + bytes(500) + b"\xff\xd9")
+    for _ in range(2):
+        (batch,) = batch_loader.load(np.arange(4), whole(4))
+        assert batch_loader.refused == batch_loader.damaged == {2}
+        assert distance(batch[0, 3], read_picture(photographs / "3.jpg")) < 1
+
+
+@pytest.mark.parametrize(
+    ("error", "from_count", "raised"),
+    [
+        (
+            RuntimeError("Critical error in pipeline: Can't allocate 4160749568 bytes on device 0."),
+            1,
+            torch.OutOfMemoryError,
+        ),
+        (
+            RuntimeError("CUDA runtime API error cudaErrorMemoryAllocation (2): out of memory"),
+            2,
+            torch.OutOfMemoryError,
+        ),
+        (MemoryError(), 1, MemoryError),
+        (RuntimeError("an illegal memory access was encountered"), 1, TrainingError),
+        (RuntimeError("nvJPEG error 5"), 2, TrainingError),
+    ],
+)
+def test_a_failure_that_no_file_causes_stops_the_run(error, from_count, raised, batch_loader, monkeypatch):
+    decode = batch_loader.decoder.decode
+
+    def failing(files):
+        if len(files) >= from_count:
+            raise error
+        return decode(files)
+
+    monkeypatch.setattr(batch_loader.decoder, "decode", failing)
+    with pytest.raises(raised):
+        batch_loader.load(np.arange(4), whole(4))
+    assert not batch_loader.refused and not batch_loader.damaged
+
+
 @needs_dali
-@pytest.mark.parametrize("decode", [True, False])
-def test_the_gpu_graph_builds_and_stays_on_the_gpu(decode):
+def test_dalis_gpu_graph_builds_with_its_hints_and_stays_on_the_gpu():
     from nvidia.dali import Pipeline
 
-    from comex_fast.data.dali_loader import define_graph
+    from comex_fast.data.dali_decoder import define_graph
 
-    options = {"decode": decode, "on_gpu": True, "interpolation": "bilinear", "hw_decoder_load": 0.8}
-    pipeline = define_graph(Pipeline(8, 1, None), [224, 224, 96], **options)
+    pipeline = define_graph(Pipeline(8, 1, None), on_gpu=True, hw_decoder_load=0.8, largest=(640, 427))
     serialised = pipeline.serialize()
-    assert [output.device for output in pipeline._graph_out] == ["gpu"] * 3
-    assert serialised.count(b"decoders__Image") == serialised.count(b"hw_decoder_load") == int(decode)
+    assert [output.device for output in pipeline._graph_out] == ["gpu"]
+    for word in b"decoders__Image", b"hw_decoder_load", b"preallocate_width_hint", b"preallocate_height_hint":
+        assert serialised.count(word) == 1

@@ -12,7 +12,9 @@ from conftest import needs_triton
 from kernel_cases import DTYPES, assert_close
 
 RAW = (0, 0, 0), (1 / 255,) * 3
-EVERYTHING = Augmentation(jitter=(0.4, 0.4, 0.4, 0.5), grey_prob=0.3, blur_prob=0.4, solarise_prob=0.3, equalise_prob=0.3)
+EVERYTHING = Augmentation(
+    jitter=(0.4, 0.4, 0.4, 0.5), grey_prob=0.3, blur_prob=0.4, solarise_prob=0.3, equalise_prob=0.3
+)
 
 
 def pillows(pixels, box, size, interpolation):

@@ -127,7 +127,9 @@ def test_the_stem(size, backend, device, monkeypatch):
     out, expected = stem_convolution(*inputs, backend=backend), conv2d(*exact, stride=2, padding=3)
     assert_close(out, expected)
     grad = torch.randn_like(out)
-    pairs = zip(torch.autograd.grad(out, inputs, grad), torch.autograd.grad(expected, exact, grad.double()), strict=True)
+    pairs = zip(
+        torch.autograd.grad(out, inputs, grad), torch.autograd.grad(expected, exact, grad.double()), strict=True
+    )
     for ours, theirs in pairs:
         assert_close(ours, theirs)
 

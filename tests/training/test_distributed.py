@@ -1,8 +1,6 @@
 """The number of ranks does not change the method."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import on_each_rank
@@ -10,21 +8,7 @@ import pytest
 import torch
 
 import comex_fast
-from helpers import assert_same_weights, tiny, tiny_flags
-
-
-def torchrun(ranks, *arguments):
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
-    run = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=600)
-    assert run.returncode == 0, run.stderr[-3000:]
-    return run
+from helpers import assert_same_weights, tiny, tiny_flags, torchrun
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])

@@ -220,7 +220,19 @@ def sum_gradient(
         plan.pixels, plan.channels, plan.parts, plan.run, plan.block_m, plan.block_c,
     )  # fmt: skip
     programs = triton.cdiv(plan.channels, _FINAL_CHANNELS.value)
-    launch(_slopes_kernel, programs, parts, statistics, weight_grad, bias_grad, slopes, epsilon, pixels, plan.channels, plan.parts)
+    launch(
+        _slopes_kernel,
+        programs,
+        parts,
+        statistics,
+        weight_grad,
+        bias_grad,
+        slopes,
+        epsilon,
+        pixels,
+        plan.channels,
+        plan.parts,
+    )
     return slopes
 
 

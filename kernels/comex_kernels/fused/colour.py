@@ -27,7 +27,10 @@ BLUR = tl.constexpr(colour_rows.BLUR)
 
 @triton.jit
 def _read(crop: tl.tensor, strides: tl.tuple, pixels: tl.tensor, H: tl.constexpr, W: tl.constexpr) -> tl.tuple:
-    pointers, inside = crop + (pixels // W).to(tl.int64) * strides[1] + (pixels % W).to(tl.int64) * strides[2], pixels < H * W
+    pointers, inside = (
+        crop + (pixels // W).to(tl.int64) * strides[1] + (pixels % W).to(tl.int64) * strides[2],
+        pixels < H * W,
+    )
     red = tl.load(pointers, mask=inside, other=0)
     green = tl.load(pointers + strides[0], mask=inside, other=0)
     blue = tl.load(pointers + strides[0] + strides[0], mask=inside, other=0)

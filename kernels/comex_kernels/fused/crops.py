@@ -24,7 +24,9 @@ def _taps(positions: tl.tensor, length: tl.tensor, SIZE: tl.constexpr, CUBIC: tl
 
 
 @triton.jit
-def _weight(source: tl.tensor, centre: tl.tensor, stretch: tl.tensor, length: tl.tensor, CUBIC: tl.constexpr) -> tl.tensor:
+def _weight(
+    source: tl.tensor, centre: tl.tensor, stretch: tl.tensor, length: tl.tensor, CUBIC: tl.constexpr
+) -> tl.tensor:
     """Pillow's triangle, or its cubic with a = -0.5. Pixels beyond the box count for nothing."""
     x = tl.abs(source.to(tl.float32) + 0.5 - centre) / stretch
     if CUBIC:

@@ -1,0 +1,71 @@
+"""A preset's discovery step at batch 256 on random inputs, ours and the official-style one."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from bench.baseline import BaselineHeads
+from comex_fast.config import Config
+from comex_fast.method.encoders import resnet18
+from comex_fast.method.experts import Experts
+from comex_fast.method.objective import Discovery
+from comex_fast.method.ops import EncoderOps, Ops
+from comex_fast.training.embedder import Embedder
+from comex_fast.training.op_calls import random_views
+from comex_fast.training.runtime import Runtime
+from comex_fast.training.step import Step
+from comex_fast.training.world import World
+from comex_kernels import Backend
+
+ROWS, BASE_ROWS, DIM = 256, 128, 512
+_RATE, _MOMENTUM, _DECAY = 0.01, 0.9, 1.5e-4
+
+
+def baseline_heads(config: Config, device: torch.device) -> tuple[BaselineHeads, Tensor]:
+    heads, base = BaselineHeads(DIM, config).to(device), config.data.classes.base
+    for queue in (heads.queue, heads.queue_over):
+        queue.feats.normal_(std=queue.feats.shape[-1] ** -0.5)  # Full, as it is from a run's fourth step on.
+        queue.targets.uniform_(0, 2 / queue.targets.shape[-1])
+    labels = torch.cat([torch.randint(base, (BASE_ROWS,)), torch.full((ROWS - BASE_ROWS,), base)])
+    return heads, labels[torch.randperm(ROWS)].to(device)
+
+
+def our_heads(config: Config, runtime: Runtime) -> tuple[Discovery, Tensor]:
+    classes = config.data.classes
+    objective = Discovery(Experts(DIM, *classes, config.architecture), config.objective, Ops.on(runtime.backend))
+    assert objective.queue is not None
+    objective.queue.fill_randomly()
+    return objective.to(runtime.device), torch.randint(classes.base, (BASE_ROWS,)).to(runtime.device)
+
+
+def baseline_step(config: Config, runtime: Runtime) -> Callable[[], None]:
+    """Its images come augmented and normalised. Ours are uint8 crops, and our step includes the colour stage."""
+    device, size = runtime.device, config.preprocessing.image_size
+    (heads, labels), encoder = baseline_heads(config, device), resnet18(config.preprocessing).to(device)
+    views = torch.randn(2, ROWS, 3, size, size, device=device)
+    optimiser = torch.optim.SGD([*encoder.parameters(), *heads.parameters()], _RATE, _MOMENTUM, weight_decay=_DECAY)
+    scaler = torch.amp.GradScaler(device.type, enabled=runtime.precision == "fp16")
+
+    def call() -> None:
+        heads.normalise_prototypes()
+        with runtime.autocast():
+            loss = heads([encoder(view) for view in views], labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimiser)
+        scaler.update()
+        optimiser.zero_grad()
+
+    return call
+
+
+def our_step(
+    config: Config, runtime: Runtime, world: World | None = None, **replaced: Backend
+) -> tuple[Step, list[Tensor]]:
+    """The step and a batch for it. `replaced` names encoder ops that take another backend than the runtime's."""
+    world, (objective, labels) = world or World(), our_heads(config, runtime)
+    embedder = Embedder(resnet18(config.preprocessing).channels_last(), [config.augmentation])
+    step = Step(embedder.use(EncoderOps.on(runtime.backend, **replaced)), objective, runtime, world, _MOMENTUM, _DECAY)
+    step.learning_rate.fill_(_RATE)
+    views = random_views(config.augmentation, config.preprocessing.image_size, ROWS // world.size, runtime.device)
+    return step, [labels, *views]

@@ -1,0 +1,75 @@
+"""What only the loaders' CUDA branches do. tests/data/test_loaders.py runs on CUDA too, where there is any."""
+
+import numpy as np
+import pytest
+import torch
+
+from comex_fast import preset
+from comex_fast.data import batch_loader
+from comex_fast.data.crops import centre_crops
+from comex_fast.data.decoders import TorchvisionDecoder
+from comex_fast.data.index import index_folder
+from comex_fast.data.prefetch import prefetched
+from comex_fast.data.torch_loader import TorchLoader
+from comex_fast.training.loaders import build_loader
+from comex_fast.training.runtime import resolve
+from helpers import photo
+
+ROWS = np.arange(6)
+
+
+@pytest.fixture(params=["torch", "dali"])
+def name(request):
+    if request.param == "dali":
+        pytest.importorskip("nvidia.dali")
+    return request.param
+
+
+def open_loader(folder, name, size=(40, 30), **settings):
+    for row in ROWS:
+        photo(row, size).save(folder / f"{row}.{['jpg', 'png', 'webp'][row % 3]}")
+    config = preset("imagenet-mini", image_size=16, loader=name, device="cuda", **settings)
+    images = index_folder(folder, folder / ".cache")
+    return build_loader(images, config.preprocessing, config.execution, resolve(config.execution))
+
+
+def load(loader, rows):
+    return loader.load(rows, [centre_crops(loader.sizes[rows], 16, 1.0)])
+
+
+def test_loading_stays_off_the_default_stream(name, counting, tmp_path):
+    loader = open_loader(tmp_path, name)
+    with counting() as counts:
+        loader.keep(ROWS[:3])
+        batches = list(prefetched(lambda rows: load(loader, rows), [ROWS] * 3, 2, loader.device))
+    assert counts["copies"] and not counts["on_default_stream"]
+    assert batches[0][0].is_cuda
+
+
+def test_kept_pictures_take_their_budget_and_no_more(name, tmp_path):
+    loader = open_loader(tmp_path, name, size=(500, 375), cache_gb=0.0029, backend="torch")
+    before = torch.cuda.memory_allocated()
+    loader.keep(ROWS)
+    assert len(loader.kept) == 5
+    assert len({picture.untyped_storage().data_ptr() for picture in loader.kept.values()}) == 1
+    assert 5 * 500 * 375 * 3 <= torch.cuda.memory_allocated() - before <= 2.9e6
+
+
+def test_a_picture_looks_the_same_kept_fresh_or_loaded_in_parts(name, tmp_path, monkeypatch):
+    loader = open_loader(tmp_path, name)
+    (fresh,) = load(loader, ROWS)
+    monkeypatch.setattr(batch_loader, "_PIXELS_AT_ONCE", 2000)
+    (in_parts,) = load(loader, ROWS)
+    loader.keep(ROWS)
+    assert torch.equal(in_parts, fresh) and in_parts.stride() == fresh.stride()
+    assert torch.equal(load(loader, ROWS)[0], fresh)
+
+
+def test_without_nvjpeg_the_host_decodes(tmp_path, monkeypatch, caplog):
+    def missing(*_):
+        raise RuntimeError("torchvision not compiled with nvJPEG support")
+
+    monkeypatch.setattr(TorchvisionDecoder, "decode", missing)
+    loader = open_loader(tmp_path, "torch")
+    assert isinstance(loader, TorchLoader) and "not compiled with nvJPEG" in caplog.text
+    assert load(loader, ROWS)[0].is_cuda
