@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -20,6 +21,11 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     # Tuning malloc cannot be undone within a process.
     items.sort(key=lambda item: item.get_closest_marker("stock_allocator") is None)
+
+
+@pytest.fixture
+def originals(request: pytest.FixtureRequest) -> Path:
+    return Path(request.config.getoption("--jpegs") or pytest.skip("give --jpegs DIR to time the loaders"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 """imagenet-a's batches from a few real JPEGs, repeated. Half of the rows are novel and kept decoded, as in training."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,8 +24,8 @@ from comex_fast.training.world import World
 CONFIG = preset("imagenet-a")
 
 
-def imagenet_batches(jpegs: Path, cache: Path, runtime: Runtime) -> Generator[list[Tensor], None, None]:
-    """Labels, crops and colours, without end."""
+def imagenet_feed(jpegs: Path, cache: Path, runtime: Runtime) -> Callable[[int], Generator[list[Tensor], None, None]]:
+    """A function that loads so many batches of labels, crops and colours."""
     found = index_folder(jpegs, cache)
     if not len(found):
         raise InputError(f"{jpegs} holds no images")
@@ -40,4 +40,4 @@ def imagenet_batches(jpegs: Path, cache: Path, runtime: Runtime) -> Generator[li
         loader.backend = runtime.backend
     loader.keep(novel)
     feed = ImageFeed(loader, smallnet(CONFIG.preprocessing), CONFIG.augmentation, runtime, World())
-    return feed.batches(sampler.draws(0, 10**6), lambda _: CONFIG.preprocessing.image_size)
+    return lambda count: feed.batches(sampler.draws(0, count), lambda _: CONFIG.preprocessing.image_size)

@@ -1,109 +1,121 @@
-"""Everything to run on a GPU, within eight minutes: tests, doctor, a short training run and the benchmarks.
+"""Everything to run on a GPU, in stages of under eight minutes each, the most wanted first.
 
-Each part is a process of its own with a time limit, so each reports whatever happens to the others. The parts
-that are not timed run side by side. Parts that need DALI skip themselves where it is missing.
+Each part of a stage is a process with a time limit, and is added to bench/results/<hardware>.json as it ends. So the
+stages can be run one at a time, and whatever has finished is kept.
 """
 
 import argparse
+import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bench import null_gpu
 from bench.measure import DEVICE
 from bench.report import groups
+from bench.stages import NAMES, Inputs, Part, parts_of
 from comex_fast.files import read_json, write_json
 from comex_fast.run_folder import package_versions
 from comex_fast.training.runtime import hardware_name
 
 ROOT = Path(__file__).parent.parent
-_CHECKS_SHARE = 0.35
-_GRACE_SECONDS = 5
-_PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+RESULTS = ROOT / "bench/results"
+_GRACE_SECONDS = 15
 
 
-def run_part(arguments: list[str], deadline: float, result: Path | None = None) -> dict[str, Any]:
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m bench.gpu_check", description=__doc__)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(NAMES)}; by default all")
+    parser.add_argument("--out", type=Path, help="the file to add the results to")
+    parser.add_argument("--minutes", type=float, default=7.5, help="the time limit of each stage")
+    parser.add_argument("--jpegs", type=Path, help="a folder of full-size photos, to time the loaders too")
+    parser.add_argument("--cifar10", type=Path, help="CIFAR-10's folder, to train with the paper's recipe")
+    parser.add_argument("--null", action="store_true", help="rehearse on the null GPU, which gives no result")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.stages) - set(NAMES):
+        parser.error(f"there is no stage {', '.join(sorted(unknown))}; choose from {', '.join(NAMES)}")
+    for folder in filter(None, (arguments.jpegs, arguments.cifar10)):
+        if not folder.is_dir():
+            parser.error(f"{folder} is not a folder")
+    if arguments.null and (reason := null_gpu.why_unavailable()):
+        parser.error(f"the null GPU cannot run: {reason}")
+
+    hardware = "Null GPU" if arguments.null else hardware_name(DEVICE)
+    is_null, slug = hardware.startswith("Null"), re.sub(r"[^a-z0-9]+", "-", hardware.lower()).strip("-")
+    out = arguments.out or (ROOT / "runs" if is_null else RESULTS) / f"{slug}.json"
+    if is_null and out.resolve().is_relative_to(RESULTS.resolve()):
+        parser.error("the null GPU gives no result, so its file must not go to bench/results")
+    record = read_json(out) if out.exists() else {"hardware": hardware}
+    if record.get("hardware") != hardware:
+        parser.error(f"{out} holds the results of other hardware")
+    record["is_result"] = not is_null
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+    statuses = []
+    with tempfile.TemporaryDirectory() as scratch:
+        jpegs, cifar10 = (folder and folder.absolute() for folder in (arguments.jpegs, arguments.cifar10))
+        inputs = Inputs(Path(scratch), jpegs, cifar10, ROOT / "runs" / f"cifar10-on-{slug}", is_null)
+        for stage in arguments.stages or NAMES:
+            statuses += run_stage(stage, inputs, 60 * arguments.minutes, record, out, arguments.null)
+    print(f"Written to {out}")
+    return int(any(status != "passed" for status in statuses))
+
+
+def run_stage(
+    stage: str, inputs: Inputs, seconds: float, record: dict[str, Any], out: Path, on_null: bool
+) -> list[str]:
+    """Replace the stage's entry in `record`, and write that to `out` after each part. Returns the parts' statuses."""
+    parts = parts_of(stage, inputs)
+    if isinstance(parts, str):
+        print(f"{stage:<36}skipped: {parts}")
+        return []
+    deadline, outcomes = time.monotonic() + seconds, dict[str, Any]()
+    record.setdefault("stages", {})[stage] = {"versions": package_versions(), "parts": outcomes}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        running = {pool.submit(run_part, part, deadline, on_null, len(parts) > 1): name for name, part in parts.items()}
+        for future in as_completed(running):
+            outcome = outcomes[running[future]] = future.result()
+            print(
+                f"{stage + ': ' + running[future]:<36}{outcome['status']:<11}{outcome['seconds']:>6.0f} s", flush=True
+            )
+            write_json(out, record)
+    return [outcome["status"] for outcome in outcomes.values()]
+
+
+def run_part(part: Part, deadline: float, on_null: bool, shares_the_cores: bool) -> dict[str, Any]:
     began = time.monotonic()
     if deadline <= began:
         return {"status": "timed out", "seconds": 0}
+    environment = null_gpu.environment(part.needs_values) if on_null else dict(os.environ)
+    if shares_the_cores:
+        environment["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, stdout=output, stderr=output)
+        command = [sys.executable, *part.arguments]
+        process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output, stderr=output)
         try:
             status = "passed" if process.wait(deadline - began) == 0 else "failed"
         except subprocess.TimeoutExpired:
             status = "timed out"
-            process.send_signal(signal.SIGINT)  # pytest then reports and saves what has finished.
+            process.send_signal(signal.SIGINT)  # pytest and the trainer then save what has finished.
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_GRACE_SECONDS)
             process.kill()
             process.wait()
         output.seek(0)
-        part = {"status": status, "seconds": round(time.monotonic() - began, 1), "output": output.read()[-6000:]}
-    return part | ({"result": read_json(result)} if result and result.exists() and result.stat().st_size else {})
-
-
-def checks(scratch: Path) -> dict[str, tuple[list[str], Path | None]]:
-    kernel_tests = ["sinkhorn", "queue_aggregate", "cosine_logits", "swapped_cross_entropy", "ops"]
-    return {
-        **{f"tests: {name}": ([*_PYTEST, "-m", "", f"tests/kernels/test_{name}.py"], None) for name in kernel_tests},
-        "tests: parity": ([*_PYTEST, "tests/test_official_parity.py"], None),
-        "tests: step and loaders": ([*_PYTEST, "tests/training/test_step.py", "tests/data/test_loaders.py"], None),
-        "doctor": (["-m", "comex_fast", "doctor"], None),
-        "training": (
-            ["-m", "comex_fast", "train", "--compile", "--out", str(scratch / "run")],
-            scratch / "run/metrics.json",
-        ),
-    }
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser("python -m bench.gpu_check", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.json"))
-    parser.add_argument("--minutes", type=float, default=7.7, help="the time for all parts together")
-    parser.add_argument("--jpegs", type=Path, help="a folder of full-size photos, to time the loaders too")
-    arguments = parser.parse_args()
-    arguments.out.parent.mkdir(parents=True, exist_ok=True)
-    began, seconds = time.monotonic(), 60 * arguments.minutes
-    parts: dict[str, Any] = {}
-
-    def record(name: str, part: dict[str, Any]) -> None:
-        parts[name] = part
-        print(f"{name:<32}{part['status']:<11}{part['seconds']:>6.0f} s", flush=True)
-        write_json(arguments.out, {"hardware": hardware_name(DEVICE), "versions": package_versions(), "parts": parts})
-
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(16) as pool:
-        scratch, deadline = Path(folder), began + _CHECKS_SHARE * seconds
-        running = {
-            name: pool.submit(run_part, command, deadline, result)
-            for name, (command, result) in checks(scratch).items()
-        }
-        for name, future in running.items():
-            record(name, future.result())
-
-        suites = {
-            "ops": ["-k", "not bench_step and not bench_loading"],
-            "heads": ["-k", "test_heads or test_baseline_heads"],
-            "step": ["-k", "test_step or test_baseline_step"],
-        }
-        if arguments.jpegs:
-            suites["loading"] = ["-k", "bench_loading", "--jpegs", str(arguments.jpegs.absolute())]
-        for index, (name, options) in enumerate(suites.items()):
-            deadline = time.monotonic() + (began + seconds - time.monotonic()) / (len(suites) - index)
-            path = scratch / f"{name}.json"
-            part = run_part([*_PYTEST, "bench", *options, f"--benchmark-json={path}"], deadline, path)
-            if "result" in part:
-                part["result"] = {
-                    group: [{key: value for key, value in case.items() if key != "data"} for case in cases]
-                    for group, cases in groups(part["result"]).items()
-                }
-            record(f"benchmarks: {name}", part)
-    print(f"Written to {arguments.out}")
-    return int(any(part["status"] != "passed" for part in parts.values()))
+        outcome: dict[str, Any] = {"status": status, "seconds": round(time.monotonic() - began, 1)}
+        if status != "passed" or not part.result:
+            outcome["output"] = output.read()[-6000:].replace(str(ROOT), ".")
+    if part.result and part.result.exists() and part.result.stat().st_size:
+        result = read_json(part.result)
+        outcome["result"] = groups(result) if "benchmarks" in result else result
+    return outcome
 
 
 if __name__ == "__main__":

@@ -14,12 +14,22 @@ _SECONDS = 0.3 if ON_GPU else 2.0
 
 
 def measure(
-    benchmark: Any, group: str, case: str, call: Callable[[], object], warm_up: int = 1, memory: bool = True
+    benchmark: Any,
+    group: str,
+    case: str,
+    call: Callable[[], object],
+    warm_up: int = 1,
+    memory: bool = True,
+    calls: int = 1,
 ) -> None:
-    """Time `call` to the end of the device's work. The first case of a group in `report` is its baseline."""
+    """Time `call` to the end of the device's work. The first case of a group in `report` is its baseline.
+
+    With several `calls` the device is waited for only after the last, so work that overlaps in training does so here.
+    """
 
     def finished() -> None:
-        call()
+        for _ in range(calls):
+            call()
         wait_for(DEVICE)
 
     def seconds() -> float:
@@ -30,7 +40,9 @@ def measure(
     first = seconds()  # It compiles, so it is listed apart.
     typical = min(seconds() for _ in range(warm_up))
     benchmark.group = group
-    benchmark.extra_info.update(case=case, first_call=first, peak_bytes=_peak_bytes(finished) if memory else None)
+    benchmark.extra_info.update(
+        case=case, calls=calls, first_call=first, peak_bytes=_peak_bytes(finished) if memory else None
+    )
     benchmark.pedantic(finished, rounds=min(200, max(3, round(_SECONDS / typical))))
 
 

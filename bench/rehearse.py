@@ -4,7 +4,6 @@ It needs no GPU, and none of its figures is a GPU's time. docs/null-gpu.md defin
 """
 
 import argparse
-import itertools
 import statistics
 import subprocess
 import sys
@@ -23,7 +22,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import null_gpu, traffic
-from bench.feeds import CONFIG, imagenet_batches
+from bench.feeds import CONFIG, imagenet_feed
 from bench.null_gpu.counters import counting
 from bench.steps import our_step
 from comex_fast.files import read_json, write_json
@@ -87,9 +86,10 @@ def rehearse_here(folder: Path, jpegs: Path, backend: Any) -> None:
         with closing(step):
             counts, moved = _count_step(step, batch)
     if world.size == 1:
-        with traffic.of_our_kernels() as cropped, closing(imagenet_batches(jpegs, folder, runtime)) as batches:
-            next(batches)
-        moved["input"] += cropped["input"] // (1 + CONFIG.execution.prefetch)  # The others were loaded ahead.
+        batches = imagenet_feed(jpegs, folder, runtime)(1)
+        with traffic.of_our_kernels() as cropped:
+            list(batches)
+        moved += cropped
         loaders = ["dali"] * has_dali() + ["torch"]
         counts |= {
             "tflop": round(_flop(runtime) / 1e12, 2),
@@ -130,12 +130,12 @@ def _flop(runtime: Runtime) -> int:
 
 def _host_ms(jpegs: Path, cache: Path, runtime: Runtime) -> float:
     """Processor time of all threads for one batch: the median of five rounds."""
-    rounds = []
-    with closing(imagenet_batches(jpegs, cache, runtime)) as batches:
+    rounds, load = [], imagenet_feed(jpegs, cache, runtime)
+    with closing(load(10**6)) as batches:
         for _ in range(1 + 5):
             began = time.process_time()
-            for _ in itertools.islice(batches, _TIMED_BATCHES):
-                pass
+            for _ in range(_TIMED_BATCHES):
+                next(batches)
             rounds.append(1000 * (time.process_time() - began) / _TIMED_BATCHES)
     return round(statistics.median(rounds[1:]), 1)
 

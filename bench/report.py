@@ -15,7 +15,9 @@ def groups(results: dict[str, Any]) -> dict[str, list[Case]]:
     """Each group's cases in the order that they ran, with their speed relative to the first."""
     grouped: dict[str, list[Case]] = defaultdict(list)
     for entry in results["benchmarks"]:
-        grouped[entry["group"]].append(entry["extra_info"] | entry["stats"])
+        calls = entry["extra_info"].get("calls", 1)
+        seconds = {name: entry["stats"][name] / calls for name in ("median", "q1", "q3")}
+        grouped[entry["group"]].append(entry["extra_info"] | seconds | {"rounds": entry["stats"]["rounds"]})
     return {
         name: [case | {"ratio": cases[0]["median"] / case["median"]} for case in cases]
         for name, cases in grouped.items()

@@ -1,18 +1,23 @@
 """A preset's discovery step at batch 256 on random inputs, ours and the official-style one."""
 
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench.baseline import BaselineHeads
+from bench.null_gpu import has_no_values
 from comex_fast.config import Config
 from comex_fast.method.encoders import resnet18
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
 from comex_fast.method.ops import EncoderOps, Ops
 from comex_fast.training.embedder import Embedder
-from comex_fast.training.op_calls import random_views
+from comex_fast.training.kernel_check import choose_backends, encoder_faults
+from comex_fast.training.kernel_race import race, slower_ops
+from comex_fast.training.op_calls import encoder_calls, random_views
 from comex_fast.training.runtime import Runtime
 from comex_fast.training.step import Step
 from comex_fast.training.world import World
@@ -69,3 +74,18 @@ def our_step(
     step.learning_rate.fill_(_RATE)
     views = random_views(config.augmentation, config.preprocessing.image_size, ROWS // world.size, runtime.device)
     return step, [labels, *views]
+
+
+def auto_step(config: Config, runtime: Runtime) -> tuple[Step, list[Tensor], dict[str, Any]]:
+    """`our_step` with the encoder ops that a run would choose on this card, and the grounds for that choice."""
+    faults, times = _trial(config, runtime)
+    replaced = choose_backends(faults, "auto") | slower_ops(times)
+    return *our_step(config, runtime, None, **replaced), {"kernel_faults": faults, "kernel_milliseconds": times}
+
+
+@cache
+def _trial(config: Config, runtime: Runtime) -> tuple[dict[str, str], dict[str, dict[str, float]]]:
+    encoder = resnet18(config.preprocessing).channels_last().to(runtime.device)
+    calls = encoder_calls(encoder, config.augmentation, ROWS, runtime)
+    faults = {} if has_no_values() else encoder_faults(calls)
+    return faults, race({name: calls[name] for name in calls if name not in faults}, runtime)

@@ -177,11 +177,17 @@ CUresult cuPointerGetAttribute(void *device_pointer, CUpointer_attribute attribu
     return memory_type((void *)pointer) == cudaMemoryTypeUnregistered ? CUDA_ERROR_INVALID_VALUE : 0;
 }
 
+// When only counting, nothing reads a large tensor, and writing one would make its pages real.
+static bool is_worth_writing(size_t size) {
+    const char *mode = getenv("NULL_GPU");
+    return size <= 1 << 16 || !mode || strcmp(mode, "counting") != 0;
+}
+
 int cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, void *stream) {
-    if (!enqueue(stream, COPIES))
-        memmove(to, from, size);
-    else if (kind != cudaMemcpyDeviceToDevice)
+    bool is_captured = enqueue(stream, COPIES);
+    if (is_captured && kind != cudaMemcpyDeviceToDevice)
         violate("a copy to or from the host was captured, and a replay would use the same host address");
+    if (!is_captured && is_worth_writing(size)) memmove(to, from, size);
     return 0;
 }
 
@@ -195,7 +201,7 @@ int cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind
 }
 
 int cudaMemsetAsync(void *to, int value, size_t size, void *stream) {
-    if (!enqueue(stream, COPIES)) memset(to, value, size);
+    if (!enqueue(stream, COPIES) && is_worth_writing(size)) memset(to, value, size);
     return 0;
 }
 

@@ -18,7 +18,7 @@ def install() -> None:
         _overrides.impl("cudnn_batch_norm", _batch_norm, "CUDA")
         _overrides.impl("cudnn_batch_norm_backward", _batch_norm_backward, "CUDA")
     # It compares numbers that only a kernel would have written.
-    torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None  # type: ignore[assignment]
+    torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
 
 
 def _written(like: Tensor, shape: Sequence[int]) -> Tensor:

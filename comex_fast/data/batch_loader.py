@@ -3,7 +3,9 @@
 Fresh and kept pictures share one decoder and one resampler, so neither leaves a mark of an image's set.
 """
 
+import io
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,7 +114,7 @@ class BatchLoader(DecodingLoader[Tensor]):
             files = {}
             for row in share:
                 try:
-                    content = np.fromfile(self.images.paths[row], np.uint8)
+                    content = _read_bytes(self.images.paths[row])
                 except OSError:  # Pillow meets the same error, and lists the file.
                     continue
                 if complete_format(content) in self.decoder.formats:
@@ -121,6 +123,13 @@ class BatchLoader(DecodingLoader[Tensor]):
 
         shares = self.pool.map(read, [rows[start :: self.workers] for start in range(min(self.workers, len(rows)))])
         return {row: content for share in shares for row, content in share.items()}
+
+
+def _read_bytes(path: str) -> np.ndarray:
+    """`np.fromfile` takes twice as long, and a batch has a few milliseconds for all its files."""
+    with io.FileIO(path) as file:
+        content = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
+        return content[: file.readinto(content.data)]
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -87,13 +87,13 @@ def _moments_kernel(
 
 @triton.jit
 def _statistics_kernel(
-    x: tl.tensor, parts: tl.tensor, weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor, epsilon: float,
+    origin: tl.tensor, parts: tl.tensor, weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor, epsilon: float,
     M: tl.constexpr, C: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     channels = tiles.span(tl.program_id(0) * _FINAL_CHANNELS, _FINAL_CHANNELS)
     total, squares = _add_parts(parts, channels, PARTS, C)
     offset = total * (1 / M)
-    mean = per_channel(x, 0, channels, C) + offset
+    mean = per_channel(origin, 0, channels, C) + offset
     variance = squares * (1 / M) - offset * offset
     variance = tl.where(variance < 0, 0.0, variance)
     scale = per_channel(weight, 0, channels, C) / tl.sqrt(variance + epsilon)
@@ -201,7 +201,8 @@ def fill_statistics(statistics: Tensor, x: Tensor, weight: Tensor, bias: Tensor,
     parts, sizes = buffer(x, 2, plan.parts, plan.channels), (plan.pixels, plan.channels, plan.parts)
     launch(_moments_kernel, plan.parts * plan.columns, x, parts, *sizes, plan.run, plan.block_m, plan.block_c)
     programs = triton.cdiv(plan.channels, _FINAL_CHANNELS.value)
-    launch(_statistics_kernel, programs, x, parts, weight.contiguous(), bias.contiguous(), statistics, epsilon, *sizes)
+    origin, weight, bias = x[0, :, 0, 0], weight.contiguous(), bias.contiguous()
+    launch(_statistics_kernel, programs, origin, parts, weight, bias, statistics, epsilon, *sizes)
 
 
 def sum_gradient(

@@ -1,0 +1,36 @@
+"""The main job's step: imagenet-a's discovery at batch 256, beside the official-style step under the same AMP."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from bench.feeds import CONFIG, imagenet_feed
+from bench.measure import ON_GPU, measure
+from bench.steps import auto_step, baseline_step
+from comex_fast.training.cuda_graph import WARM_UP_CALLS
+from comex_fast.training.runtime import resolve
+
+pytestmark = pytest.mark.skipif(not ON_GPU, reason="a step takes a CPU most of a minute")
+GROUP = "ImageNet step"
+WARM_UP = WARM_UP_CALLS + 5
+
+
+@pytest.mark.stock_allocator
+def test_baseline(benchmark: Any) -> None:
+    measure(benchmark, GROUP, "baseline, autocast", baseline_step(CONFIG, resolve(CONFIG.execution)), WARM_UP)
+
+
+def test_ours(benchmark: Any) -> None:
+    step, batch, choices = auto_step(CONFIG, resolve(CONFIG.execution))
+    benchmark.extra_info.update(choices)
+    measure(benchmark, GROUP, "ours, as `auto` runs it", lambda: step(batch), WARM_UP, memory=False)
+
+
+def test_ours_from_jpegs(benchmark: Any, originals: Path, tmp_path: Path) -> None:
+    runtime = resolve(CONFIG.execution)
+    step, _, _ = auto_step(CONFIG, runtime)
+    with closing(imagenet_feed(originals, tmp_path, runtime)(10**6)) as batches:
+        case = f"ours, fed from JPEGs by the {runtime.loader} loader"
+        measure(benchmark, GROUP, case, lambda: step(next(batches)), WARM_UP, memory=False, calls=20)
