@@ -4,29 +4,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
-_KERNEL_TESTS = [
-    "sinkhorn",
-    "queue_aggregate",
-    "cosine_logits",
-    "swapped_cross_entropy",
-    "ops",
-    "image_ops",
-    "layer_ops",
-]
+_KERNEL_TESTS = "sinkhorn queue_aggregate cosine_logits swapped_cross_entropy ops image_ops layer_ops"
 # What the null GPU can compute in a few minutes.
-_SHORT_RUN = [
-    "--train-per-class",
-    "8",
-    "--test-per-class",
-    "2",
-    "--batch-size",
-    "16",
-    "--pretrain-epochs",
-    "1",
-    "--epochs",
-    "2",
-]
-_SHORT_RUN += ["--backend", "torch", "--no-report"]
+_SHORT_RUN = "--train-per-class 8 --test-per-class 2 --batch-size 16 --pretrain-epochs 1 --epochs 2 --backend torch"
 NAMES = ("step", "tests", "ops", "profile", "cifar10", "ladder", "loading")
 
 
@@ -66,7 +46,7 @@ def parts_of(stage: str, inputs: Inputs) -> dict[str, Part] | str:
             return {"profile": Part(["-m", "bench.profile_step", "--out", str(result)], result)}
         case "cifar10" if inputs.cifar10:
             train = ["-m", "comex_fast", "train", "--preset", "cifar10", "--data-dir", str(inputs.cifar10)]
-            train += ["--out", str(inputs.run), *(_SHORT_RUN if inputs.is_null else [])]
+            train += ["--out", str(inputs.run), *(_SHORT_RUN.split() if inputs.is_null else [])]
             return {"training": Part(train, inputs.run / "metrics.json", needs_values=True)}
         case "ladder":
             return benchmarks("bench/bench_step.py")
@@ -77,8 +57,10 @@ def parts_of(stage: str, inputs: Inputs) -> dict[str, Part] | str:
 
 def _tests(is_null: bool) -> dict[str, Part]:
     slow_too = [] if is_null else ["-m", ""]
-    commands = {name: [*_PYTEST, *slow_too, f"tests/kernels/test_{name}.py"] for name in _KERNEL_TESTS} | {
+    commands = {name: [*_PYTEST, *slow_too, f"tests/kernels/test_{name}.py"] for name in _KERNEL_TESTS.split()}
+    commands |= {
         "parity": [*_PYTEST, "tests/test_official_parity.py"],
+        "encoder": [*_PYTEST, "tests/method/test_encoders.py"],
         "step": [*_PYTEST, "tests/training/test_step.py"],
         "loaders": [*_PYTEST, "tests/data/test_loaders.py"],
         "whole runs": [*_PYTEST, "tests/cuda"],

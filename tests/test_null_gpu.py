@@ -1,5 +1,6 @@
 """Runs the CUDA branches on a machine that has no GPU. The stand-in must be in place before a process starts."""
 
+import json
 import os
 import subprocess
 import sys
@@ -29,3 +30,17 @@ def test_with_values(tests):
     run = subprocess.run(command, cwd=ROOT, env=null_gpu.environment(values=True), capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-6000:] + run.stderr[-2000:]
     assert "GPU" not in run.stdout, "a test skipped itself"
+
+
+@pytest.mark.slow
+def test_the_imagenet_step_is_one_graph_within_its_traffic_budget(tmp_path):
+    command = [sys.executable, "-m", "bench.rehearse", "--out", tmp_path / "counts.json"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-6000:]
+    counts = json.loads((tmp_path / "counts.json").read_text())
+    assert (counts["graphs"], counts["syncs"], counts["violations"]) == (1, 0, 0)
+    assert counts["captured_with_two_ranks"]
+    assert counts["tflop"] == pytest.approx(5.5, abs=0.1)
+    # Each lower bound is what no implementation can avoid, so a counter that misses kernels fails too.
+    assert 20 < counts["traffic_gb"]["encoder"] <= 23
+    assert 0.3 < counts["traffic_gb"]["input"] <= 1.5

@@ -90,6 +90,18 @@ def test_imagenet_takes_its_classes_from_the_split(tmp_path):
         load(tmp_path, "imagenet-b")
 
 
+def test_imagenet_minis_folder_names_say_which_classes_are_novel(tmp_path):
+    write_tree(tmp_path, ["novel-a", "base-z", "base-y", "novel-b", "base-x"], test_folder="val")
+    task, _ = load(tmp_path, "imagenet-mini")
+    assert task.base_names == ["base-x", "base-y"]
+    assert {Path(task.images.paths[row]).parent.name for row in task.novel} == {"novel-a", "novel-b"}
+    with pytest.raises(InputError, match="has 3 base classes and 2 novel ones"):
+        load(tmp_path, "imagenet-mini", num_novel_classes=3)
+    (tmp_path / "train/base-z").rename(tmp_path / "train/z")
+    with pytest.raises(InputError, match="z needs a name that starts with base- or novel-"):
+        load(tmp_path, "imagenet-mini")
+
+
 def test_a_flat_val_folder_says_what_to_do(tmp_path):
     write_tree(tmp_path, test=0)
     shutil.rmtree(tmp_path / "test")

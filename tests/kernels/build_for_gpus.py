@@ -2,7 +2,7 @@
 
 A program of its own, because Triton's interpreter and compiler cannot share a process:
 
-    python tests/kernels/build_for_gpus.py 90 cifar100-50:bf16 large:fp32
+    python tests/kernels/build_for_gpus.py 90 cifar100-50:bf16 large:fp32 encoder-imagenet-a:bf16
 """
 
 import json
@@ -13,17 +13,25 @@ import tempfile
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import comex_kernels
 from comex_fast import preset
+from comex_fast.data.colour import Colour
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
 from comex_fast.method.ops import Ops
+from comex_fast.training.op_calls import random_views
 from comex_kernels import backends, cosine_logits, queue_aggregate, sinkhorn
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def autocast(dtype):
+    return torch.autocast("cpu", torch.bfloat16 if dtype == torch.float32 else dtype, enabled=dtype != torch.float32)
 
 
 def preset_step(name, dtype):
@@ -33,9 +41,38 @@ def preset_step(name, dtype):
     base_rows = round(256 * (config.schedule.base_share or cb / (cb + cn)))
     objective = Discovery(Experts(512, cb, cn, config.architecture), config.objective, Ops.on("triton"))
     features = torch.zeros(2, 256, 512, dtype=dtype, requires_grad=True)
-    with torch.autocast("cpu", torch.bfloat16 if dtype == torch.float32 else dtype, enabled=dtype != torch.float32):
+    with autocast(dtype):
         loss = objective(features, torch.zeros(base_rows, dtype=torch.long)).loss
     loss.backward()
+
+
+def encoder_step(name, dtype):
+    """The crops, the colours and a ResNet-18's layers for 512 views. No kernel runs, so the memory stays untouched."""
+    config = preset(name)
+    size, is_small = config.preprocessing.image_size, config.preprocessing.is_small
+    picture, boxes = torch.empty(3, size, size, dtype=torch.uint8), np.tile([0, 0, size, size], (2, 256, 1))
+    for interpolation in ("bilinear", "bicubic"):
+        crops = comex_kernels.resized_crops([picture] * 256, boxes, size, interpolation, backend="triton")
+    _, colours = random_views(config.augmentation, 1, 256, torch.device("cpu"))
+    colour = Colour(config.augmentation, config.preprocessing)
+    colour.op = partial(comex_kernels.colour_views, backend="triton")
+    with autocast(dtype):
+        colour(crops.flatten(0, 1), colours.flatten(0, 1))
+
+    def activation(channels, side):
+        return torch.empty(512, side, side, channels, dtype=dtype).permute(0, 3, 1, 2).requires_grad_()
+
+    def both_ways(op, *activations):
+        outs = op(*activations, torch.nn.BatchNorm2d(activations[0].shape[1]), backend="triton")
+        outs = outs if isinstance(outs, tuple) else (outs,)
+        torch.autograd.grad(outs, activations, [torch.empty_like(out) for out in outs])
+
+    if not is_small:
+        both_ways(comex_kernels.norm_relu_pool, activation(64, size // 2))
+    for stage in range(4):
+        shape = 64 << stage, (size if is_small else size // 4) >> stage
+        both_ways(comex_kernels.norm_relu, activation(*shape))
+        both_ways(comex_kernels.norm_add_relu, activation(*shape), activation(*shape))
 
 
 def library_calls(rows, queue_size, width, clusters, dtype):
@@ -86,6 +123,8 @@ def main(architecture, workloads):
         library = {"large": (4096, 5000, 256, 3000), "ones": (1, 1, 1, 1)}
         if name in library:
             library_calls(*library[name], DTYPES[precision])
+        elif name.startswith("encoder-"):
+            encoder_step(name.removeprefix("encoder-"), DTYPES[precision])
         else:
             preset_step(name, DTYPES[precision])
         for kernel, compiled in built.values():

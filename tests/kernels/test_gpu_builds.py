@@ -13,7 +13,8 @@ from conftest import needs_triton
 # Kilobytes of shared memory for one block, from NVIDIA's CUDA programming guide.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 PRESETS = ["cifar10", "cifar100-20", "cifar100-50", "cifar100-70", "imagenet-a"]
-KERNELS = 10
+HEAD_KERNELS = 10
+ENCODER_KERNELS = 10
 
 pytestmark = needs_triton
 
@@ -32,7 +33,7 @@ def build(architecture, workloads):
 
 def test_the_h100_build_of_every_kernel():
     builds = build(90, ["cifar100-50:bf16", "large:bf16"])
-    assert len({build["kernel"] for build in builds}) == KERNELS
+    assert len({build["kernel"] for build in builds}) == HEAD_KERNELS
     assert len({build["kernel"] for build in builds if build["has_dot"]}) == 4
 
 
@@ -41,4 +42,13 @@ def test_the_h100_build_of_every_kernel():
 def test_every_preset_on_every_architecture(architecture):
     half = "fp16" if architecture == 75 else "bf16"
     workloads = [f"{name}:{half}" for name in [*PRESETS, "large"]] + ["cifar100-70:fp32", "large:fp32", "ones:fp16"]
-    assert len({build["kernel"] for build in build(architecture, workloads)}) == KERNELS
+    assert len({build["kernel"] for build in build(architecture, workloads)}) == HEAD_KERNELS
+
+
+@pytest.mark.parametrize(
+    "architecture", [pytest.param(number, marks=[] if number == 90 else pytest.mark.slow) for number in SHARED_MEMORY]
+)
+def test_the_encoders_kernels(architecture):
+    half = "fp16" if architecture == 75 else "bf16"
+    builds = build(architecture, [f"encoder-imagenet-a:{half}", "encoder-cifar10:fp32"])
+    assert len({build["kernel"] for build in builds}) == ENCODER_KERNELS

@@ -1,6 +1,7 @@
 """The step is one graph, never waits for the device, and means the same however it is accelerated."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -113,7 +114,7 @@ def test_a_graph_runs_each_batch_once_and_is_captured_again_for_a_new_shape(monk
     def capture(self, update):
         inputs = self.inputs
         captures.append(inputs)
-        return type("Graph", (), {"replay": lambda _: update(inputs)})()
+        return SimpleNamespace(replay=lambda: update(inputs), reset=lambda: None)
 
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
     monkeypatch.setattr(torch.cuda, "current_stream", Stream)
@@ -151,6 +152,22 @@ def test_a_faulty_kernel_is_replaced_under_auto_and_refused_under_triton(fault, 
         setup.config = config.with_settings(backend="triton")
         with pytest.raises(InputError, match=r"the queue_aggregate kernel (differs|would not run)"):
             setup.check_kernels(phase)
+
+
+@needs_triton
+def test_a_faulty_kernel_of_the_encoder_is_replaced(device, tmp_path, monkeypatch):
+    working = comex_kernels.fused.norm_relu
+    monkeypatch.setattr(comex_kernels.fused, "norm_relu", lambda *args: 1.1 * working(*args))
+    config = tiny(tmp_path, **SMALLEST | {"batch_size": 2}, encoder="resnet18", device=device.type, cuda_graph=False)
+    with set_up(config) as (setup, _):
+        phase = setup.phases()[1]
+        setup.runtime = replace(setup.runtime, backend="triton")
+        monkeypatch.setattr("comex_fast.training.setup.race", lambda *_: {})
+        setup.choose_encoder_kernels(phase)
+        setup.step(phase)
+        ops = setup.model.encoder.network.ops
+    assert setup.replaced_kernels == {"norm_relu": "torch"}
+    assert (ops.norm_relu.keywords, ops.norm_add_relu.keywords) == ({"backend": "torch"}, {"backend": "triton"})
 
 
 def test_the_schedule():
