@@ -31,6 +31,7 @@ def environment(values: bool) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(map(str, [here / "startup", root, root / "kernels"])),
         "TRITON_INTERPRET": str(int(values)),
         "TORCHDYNAMO_DISABLE": str(int(values)),
+        "TORCH_DISABLE_NATIVE_JIT": str(int(values)),  # Torch's own Triton kernels cannot be interpreted.
         # What is tuned against a device that takes no time must not reach a real one's caches.
         "TRITON_CACHE_DIR": f"{folder}/triton",
         "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",

@@ -4,8 +4,11 @@ With values, the same library decodes on the CPU. When counting, a picture is on
 left to time is the loader's own work.
 """
 
+import ctypes
 import io
+import math
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -23,20 +26,30 @@ def install() -> None:
         _replace_dali()
 
 
-def _standing_in(decode_on_cpu: Callable[..., Any]) -> Callable[..., Any]:
-    sizes: dict[bytes, tuple[int, int]] = {}
+def _blanks(shapes: list[tuple[int, int, int]], device: torch.device) -> list[Tensor]:
+    """Uninitialised pictures from one native call, as a real decoder's are. A call for each would churn the GIL."""
+    memory = torch.empty(sum(map(math.prod, shapes)), dtype=torch.uint8, device=device)
+    return list(torch._utils._unflatten_dense_tensors(memory, list(map(_template, shapes))))
 
-    def blank(file: Tensor, device: torch.device) -> Tensor:
-        content = file.numpy()
-        key = content[-64:].tobytes()  # nvJPEG reads a header far faster than Pillow does.
-        if key not in sizes:
-            sizes[key] = Image.open(io.BytesIO(content.tobytes())).size
-        width, height = sizes[key]
-        return torch.empty(3, height, width, dtype=torch.uint8, device=device)
+
+@cache
+def _template(shape: tuple[int, int, int]) -> Tensor:
+    return torch.empty(shape, device="meta")
+
+
+def _standing_in(decode_on_cpu: Callable[..., Any]) -> Callable[..., Any]:
+    shapes: dict[bytes, tuple[int, int, int]] = {}
+
+    def shape_of(file: Tensor) -> tuple[int, int, int]:
+        key = ctypes.string_at(file.data_ptr() + max(0, file.numel() - 64), min(64, file.numel()))
+        if key not in shapes:  # nvJPEG reads a header far faster than Pillow does.
+            width, height = Image.open(io.BytesIO(file.numpy().tobytes())).size
+            shapes[key] = 3, height, width
+        return shapes[key]
 
     def decode_jpeg(files: list[Tensor], mode: Any, device: torch.device) -> list[Tensor]:
         if has_no_values():
-            return [blank(file, device) for file in files]
+            return _blanks(list(map(shape_of, files)), device)
         return [picture.contiguous().to(device) for picture in decode_on_cpu(files, mode)]
 
     return decode_jpeg
@@ -66,8 +79,7 @@ def _replace_dali() -> None:
             if self.card is None:
                 return [outputs]
             if has_no_values():
-                shapes = outputs.as_array().tolist()
-                return [[torch.empty(*shape[:2], 3, dtype=torch.uint8, device=self.card) for shape in shapes]]
+                return [_blanks([(height, width, 3) for height, width, _ in outputs.as_array().tolist()], self.card)]
             return [[torch.from_dlpack(output).to(self.card) for output in outputs]]
 
     dali.Pipeline, dali.fn.decoders.image = Pipeline, decoder

@@ -146,7 +146,7 @@ def _interpret_one_kernel_at_a_time() -> None:
 
     def interpret_alone(*args: Any, **kwargs: Any) -> None:
         with lock:
-            interpret(*args, **kwargs)
+            interpret(*map(_host_view, args), **kwargs)  # In place: it would otherwise work on copies.
 
     GridExecutor.__call__ = interpret_alone
 

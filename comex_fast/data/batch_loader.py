@@ -3,9 +3,7 @@
 Fresh and kept pictures share one decoder and one resampler, so neither leaves a mark of an image's set.
 """
 
-import io
 import logging
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,10 +14,12 @@ from torch import Tensor
 from comex_fast.bars import chore
 from comex_fast.data.crops import Crops, pixel_boxes
 from comex_fast.data.decoders import Decoder
+from comex_fast.data.file_reader import FileReader
 from comex_fast.data.loader import DecodingLoader, upload
 from comex_fast.data.pictures import Kind, complete_format
 from comex_fast.data.prefetch import prefetched
 from comex_fast.data.torch_loader import cut_views
+from comex_fast.data.turns import waiting
 from comex_kernels import Backend, resized_crops
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class BatchLoader(DecodingLoader[Tensor]):
         self.decoder, self.backend = decoder, backend
         self.refused: set[int] = set()
         """Rows whose files the decoder failed on, and that Pillow reads from then on."""
+        self.reader = FileReader(self.pool, self.workers)
 
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
         parts = [self._load_part(rows[part], [crops.take(part) for crops in groups]) for part in self._parts(rows)]
@@ -88,7 +89,8 @@ class BatchLoader(DecodingLoader[Tensor]):
     def _finish(self) -> None:
         """Wait for this thread's stream. A decoder may reuse its pictures' memory as soon as they are dropped."""
         if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+            with waiting():
+                torch.cuda.current_stream(self.device).synchronize()
 
     def _pictures(self, rows: np.ndarray) -> list[Tensor]:
         """Each row as uint8 [3, H, W] on the device: kept, from the decoder, or else from Pillow."""
@@ -102,34 +104,21 @@ class BatchLoader(DecodingLoader[Tensor]):
                 logger.warning("%s cannot read %s, so Pillow tries", self.decoder.name, self.images.paths[row])
             else:
                 pictures[row] = picture
-        others = [row for row in wanted if row not in pictures]
-        for row, pixels in zip(others, self.pool.map(self.read, others), strict=True):
-            pictures[row] = upload(pixels, self.device).permute(2, 0, 1)  # From this thread, so on its stream.
+        if others := [row for row in wanted if row not in pictures]:
+            with waiting():
+                decoded = list(self.pool.map(self.read, others))
+            for row, pixels in zip(others, decoded, strict=True):
+                pictures[row] = upload(pixels, self.device).permute(2, 0, 1)  # From this thread, so on its stream.
         return [pictures[row] for row in wanted]
 
     def _read_files(self, rows: list[int]) -> dict[int, np.ndarray]:
-        """The bytes of those files that are there, whole, and in one of the decoder's formats."""
-
-        def read(share: list[int]) -> dict[int, np.ndarray]:
-            files = {}
-            for row in share:
-                try:
-                    content = _read_bytes(self.images.paths[row])
-                except OSError:  # Pillow meets the same error, and lists the file.
-                    continue
-                if complete_format(content) in self.decoder.formats:
-                    files[row] = content
-            return files
-
-        shares = self.pool.map(read, [rows[start :: self.workers] for start in range(min(self.workers, len(rows)))])
-        return {row: content for share in shares for row, content in share.items()}
-
-
-def _read_bytes(path: str) -> np.ndarray:
-    """`np.fromfile` takes twice as long, and a batch has a few milliseconds for all its files."""
-    with io.FileIO(path) as file:
-        content = np.empty(os.fstat(file.fileno()).st_size, np.uint8)
-        return content[: file.readinto(content.data)]
+        """The bytes of those files that are there, whole, and in one of the decoder's formats. Pillow gets the rest."""
+        contents = self.reader.read([self.images.paths[row] for row in rows])
+        return {
+            row: content
+            for row, content in zip(rows, contents, strict=True)
+            if content is not None and complete_format(content) in self.decoder.formats
+        }
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -9,6 +9,7 @@ from nvidia.dali import Pipeline, fn, types
 from torch import Tensor
 
 from comex_fast.data.decoders import Decoder
+from comex_fast.data.turns import waiting
 
 _NO_STREAM = -1  # DLPack's word for an exchange that needs no synchronising.
 
@@ -49,7 +50,8 @@ class DaliDecoder(Decoder):
         if pipeline is None or pipeline.max_batch_size < len(files):
             pipeline = self._build(len(files))
         pipeline.feed_input("files", list(files))
-        (pictures,) = pipeline.run()
+        with waiting():
+            (pictures,) = pipeline.run()
         self.local.pipeline = pipeline
         # Given no stream, `run` returns once the pictures are complete. They are then ours until we drop them.
         stream = _NO_STREAM if self.device.type == "cuda" else None

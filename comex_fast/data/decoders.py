@@ -11,6 +11,7 @@ import torchvision
 from PIL import Image
 from torch import Tensor
 
+from comex_fast.data.turns import waiting
 from comex_fast.errors import TrainingError
 
 # DALI, nvJPEG and torchvision all report this as a plain RuntimeError.
@@ -68,7 +69,8 @@ class TorchvisionDecoder(Decoder):
     def decode(self, files: Sequence[np.ndarray]) -> list[Tensor]:
         if not hasattr(torchvision.io, "decode_jpeg"):  # torchvision 0.29 announces its removal.
             raise RuntimeError("this torchvision has no decode_jpeg")
-        # nvJPEG writes without waiting for this stream, whose queued work may still read the memory that it is given.
-        torch.cuda.current_stream(self.device).synchronize()
         encoded = [torch.from_numpy(file) for file in files]
-        return torchvision.io.decode_jpeg(encoded, torchvision.io.ImageReadMode.RGB, self.device)
+        with waiting():
+            # nvJPEG writes without waiting for this stream, whose queued work may still read the memory it is given.
+            torch.cuda.current_stream(self.device).synchronize()
+            return torchvision.io.decode_jpeg(encoded, torchvision.io.ImageReadMode.RGB, self.device)

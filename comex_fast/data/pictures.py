@@ -60,9 +60,10 @@ def probe(path: str) -> tuple[int, int, Kind]:
 def complete_format(content: np.ndarray) -> str | None:
     """JPEG or PNG, if these bytes begin and end as one does."""
     head, tail = content[:8].tobytes(), content[-8:].tobytes()
-    return next(
-        (name for name in _TRAILERS if head.startswith(_SIGNATURES[name]) and tail.endswith(_TRAILERS[name])), None
-    )
+    for name, trailer in _TRAILERS.items():
+        if head.startswith(_SIGNATURES[name]) and tail.endswith(trailer):
+            return name
+    return None
 
 
 def why_unreadable(path: str) -> str:

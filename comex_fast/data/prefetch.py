@@ -11,6 +11,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from comex_fast.data.turns import own_turn
+
 Request = TypeVar("Request")
 _submitted: WeakSet[Future[list[Tensor]]] = WeakSet()
 
@@ -27,7 +29,7 @@ def prefetched(
         if device.type != "cuda":
             return load(request)
         stream = _stream(device, threading.get_ident())
-        with torch.cuda.device(device), torch.cuda.stream(stream):
+        with torch.cuda.device(device), torch.cuda.stream(stream), own_turn():
             tensors = load(request)
         stream.synchronize()
         return tensors

@@ -11,6 +11,7 @@ from torch.nn.functional import interpolate
 from comex_fast.bars import chore
 from comex_fast.data.crops import Crops, pixel_boxes
 from comex_fast.data.loader import DecodingLoader, upload
+from comex_fast.data.turns import waiting
 
 
 class TorchLoader(DecodingLoader[np.ndarray]):
@@ -46,7 +47,8 @@ def cut_views(
             for view, box in enumerate(crops.boxes[:, position]):
                 batch[view, position] = cut(picture, box, crops.size, interpolation)
 
-    list(pool.map(fill, range(count)))
+    with waiting():
+        list(pool.map(fill, range(count)))
     return [upload(batch, device).movedim(-1, 2) for batch in batches]
 
 

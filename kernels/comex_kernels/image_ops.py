@@ -29,11 +29,11 @@ def resized_crops(
         raise ValueError(f"{len(pictures)} pictures need integer boxes [V, N, 4], not {boxes.dtype} {boxes.shape}")
     if size < 1 or interpolation not in ("bilinear", "bicubic"):
         raise ValueError(f"size must be positive and interpolation bilinear or bicubic, not {size} and {interpolation}")
-    device = pictures[0].device
-    for picture in pictures:
-        if picture.dtype != torch.uint8 or picture.shape[:-2] != (3,) or picture.device != device:
+    device, shapes = pictures[0].device, [tuple(picture.shape) for picture in pictures]
+    for picture, shape in zip(pictures, shapes, strict=True):
+        if picture.dtype != torch.uint8 or shape[:-2] != (3,) or picture.device != device:
             raise ValueError(f"each picture must be uint8 [3, H, W] on {device}, not {_describe(picture)}")
-    heights, widths = np.array([picture.shape[1:] for picture in pictures]).T
+    _, heights, widths = np.array(shapes).T
     left, top, right, bottom = np.moveaxis(boxes, -1, 0)
     is_inside = (boxes >= 0).all(-1) & (np.maximum(left, right) <= widths) & (bottom <= heights)
     if not (is_inside & (left != right) & (top < bottom)).all():
