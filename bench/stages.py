@@ -57,11 +57,13 @@ def parts_of(stage: str, inputs: Inputs) -> dict[str, Part] | str:
 
 def _tests(is_null: bool) -> dict[str, Part]:
     slow_too = [] if is_null else ["-m", ""]
+    # With values, the null GPU neither compiles nor takes fake tensors, and the whole runs cover its graphs.
+    step_tests = ["-k", "loss_scale or faulty"] if is_null else []
     commands = {name: [*_PYTEST, *slow_too, f"tests/kernels/test_{name}.py"] for name in _KERNEL_TESTS.split()}
     commands |= {
         "parity": [*_PYTEST, "tests/test_official_parity.py"],
         "encoder": [*_PYTEST, "tests/method/test_encoders.py"],
-        "step": [*_PYTEST, "tests/training/test_step.py"],
+        "step": [*_PYTEST, *step_tests, "tests/training/test_step.py"],
         "loaders": [*_PYTEST, "tests/data/test_loaders.py"],
         "whole runs": [*_PYTEST, "tests/cuda"],
         "doctor": ["-m", "comex_fast", "doctor"],

@@ -94,8 +94,8 @@ def _first_views(call: Call, dtype: torch.dtype) -> Call:
     """The call on a few views, with a norm of its own, and with its activations and weight in `dtype`."""
 
     def shorten(arg: Any) -> Any:
-        if isinstance(arg, nn.Module):
-            return copy.deepcopy(arg)
+        if isinstance(arg, nn.BatchNorm2d):
+            return _varied_copy(arg)
         if not isinstance(arg, Tensor):
             return arg
         part = arg if isinstance(arg, nn.Parameter) else arg[:_ENCODER_VIEWS]
@@ -104,6 +104,16 @@ def _first_views(call: Call, dtype: torch.dtype) -> Call:
         return part.detach().to(dtype).requires_grad_(arg.requires_grad)
 
     return call._replace(args=tuple(map(shorten, call.args)))
+
+
+@torch.no_grad()
+def _varied_copy(norm: nn.BatchNorm2d) -> nn.BatchNorm2d:
+    """A new norm's bias is 0, which puts any pixel that equals the mean exactly on the ReLU's edge."""
+    norm = copy.deepcopy(norm)
+    ramp = torch.linspace(0.1, 0.4, norm.num_features, device=norm.bias.device)
+    norm.weight += ramp
+    norm.bias -= ramp
+    return norm
 
 
 def _results(call: Call, backend: Backend) -> list[Tensor]:

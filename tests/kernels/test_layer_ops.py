@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn.functional import conv2d, max_pool2d
 
+from comex_fast.training.kernel_check import encoder_faults
+from comex_fast.training.op_calls import Call
 from comex_kernels import norm_add_relu, norm_relu, norm_relu_pool, stem_convolution
 from kernel_cases import DTYPES, LAYOUTS, assert_close, laid_out, pick
 
@@ -88,6 +90,13 @@ def test_programs_that_sum_several_tiles_and_more_parts_than_one_tile_holds(name
 def test_the_first_of_equal_pixels_takes_the_gradient(backend, device):
     rng = np.random.default_rng(2)
     compare("norm_relu_pool", torch.from_numpy(rng.integers(3, size=(2, 4, 7, 8))).to(device).float(), backend, rng)
+
+
+def test_the_check_before_training_accepts_pixels_that_equal_their_mean(kernels, device):
+    centres = torch.randint(1, 100, (1, 64, 1, 1), generator=torch.Generator().manual_seed(0)) / 8
+    x = (centres + torch.tensor([-0.375, 0, 0, 0.375]).view(4, 1, 1, 1)).to(device).requires_grad_()
+    call = Call("norm_relu", (x, torch.nn.BatchNorm2d(64).to(device)), {})
+    assert encoder_faults({"norm_relu": [call]}) == {}
 
 
 def test_a_large_mean_costs_the_variance_no_digits(backend, device):
