@@ -1,6 +1,8 @@
 """torchvision's ResNet-18, with the same modules and state dict, whose training pass goes through the fused ops."""
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from torchvision.models.resnet import BasicBlock, ResNet
 
 from comex_fast.method.ops import EncoderOps
@@ -28,6 +30,20 @@ class ResNet18(ResNet):
         for block in (*self.layer1, *self.layer2, *self.layer3, *self.layer4):
             if block.downsample is not None:
                 shortcut = block.downsample(shortcut)
-            x = ops.norm_relu(block.conv1(x), block.bn1)
-            x, shortcut = ops.norm_add_relu(block.conv2(x), shortcut, block.bn2)
+            x = ops.norm_relu(convolve(block.conv1, x), block.bn1)
+            x, shortcut = ops.norm_add_relu(convolve(block.conv2, x), shortcut, block.bn2)
         return self.avgpool(x).flatten(1)
+
+
+def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
+    """`layer(x)` for a padded 3 x 3 convolution.
+
+    A 64 px image ends in 2 x 2 maps, where five of the nine taps meet only padding. On a CPU, one matrix product over
+    the other four is several times as fast as oneDNN's convolution.
+    """
+    if x.device.type != "cpu" or x.shape[2:] != (2, 2) or layer.stride != (1, 1):
+        return layer(x)
+    taps = layer.weight.permute(0, 2, 3, 1)  # [out, 3, 3, in]
+    for_each_pixel = [taps[:, top : top + 2, left : left + 2] for top in (1, 0) for left in (1, 0)]
+    pixels = linear(x.permute(0, 2, 3, 1).flatten(1), torch.cat(for_each_pixel).flatten(1))
+    return pixels.unflatten(1, (2, 2, -1)).permute(0, 3, 1, 2)

@@ -111,8 +111,8 @@ def _varied_copy(norm: nn.BatchNorm2d) -> nn.BatchNorm2d:
     """A new norm's bias is 0, which puts any pixel that equals the mean exactly on the ReLU's edge."""
     norm = copy.deepcopy(norm)
     ramp = torch.linspace(0.1, 0.4, norm.num_features, device=norm.bias.device)
-    norm.weight += ramp
-    norm.bias -= ramp
+    norm.weight.add_(ramp)
+    norm.bias.sub_(ramp)
     return norm
 
 
