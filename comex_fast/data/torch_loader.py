@@ -58,5 +58,4 @@ def cut(picture: np.ndarray, box: np.ndarray, size: int, interpolation: str) -> 
     left, top, right, bottom = pixel_boxes(box, np.array([width, height])).tolist()
     region = np.ascontiguousarray(picture[top:bottom, min(left, right) : max(left, right)])
     resized = interpolate(torch.from_numpy(region[None]).permute(0, 3, 1, 2), size, mode=interpolation, antialias=True)
-    pixels = resized[0].permute(1, 2, 0).numpy()
-    return pixels.take(np.arange(size - 1, -1, -1), 1) if left > right else pixels
+    return (resized.flip(3) if left > right else resized)[0].permute(1, 2, 0).numpy()

@@ -127,6 +127,7 @@ def _blur(images: Tensor, numbers: Tensor) -> Tensor:
     """A Gaussian along each axis in turn. Sums of shifted slices fuse under compilation; a convolution would not."""
     offsets = torch.arange(-layout.BLUR_RADIUS, layout.BLUR_RADIUS + 1, device=images.device).view(-1, 1, 1, 1, 1)
     weights = (-0.5 * (offsets / numbers[0, :, None].clamp_min(1e-3)) ** 2).softmax(0)
+    weights = torch.where(weights > 1e-12, weights, 0)  # Subnormal numbers are very slow on Intel's cores.
     for axis in (2, 3):
         size = images.shape[axis]
         edges = images.narrow(axis, 0, 1), images.narrow(axis, size - 1, 1)
