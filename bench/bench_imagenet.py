@@ -9,8 +9,8 @@ import pytest
 from bench.feeds import CONFIG, imagenet_feed
 from bench.measure import ON_GPU, measure
 from bench.steps import auto_step, baseline_step
+from comex_fast.machine.runtime import resolve
 from comex_fast.training.cuda_graph import WARM_UP_CALLS
-from comex_fast.training.runtime import resolve
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="a step takes a CPU most of a minute")
 GROUP = "ImageNet step"

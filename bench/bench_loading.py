@@ -18,7 +18,7 @@ from bench.loading import baseline_views, colour_stage
 from bench.measure import measure
 from bench.steps import ROWS
 from comex_fast.jobs.prepare import prepare
-from comex_fast.training.runtime import resolve
+from comex_fast.machine.runtime import resolve
 
 BATCHES = 4
 GROUP = f"loading {ROWS * BATCHES:,} images in two views"

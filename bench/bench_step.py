@@ -13,8 +13,8 @@ from bench.measure import DEVICE, ON_GPU, measure
 from bench.null_gpu import has_no_values
 from bench.steps import DIM, ROWS, baseline_heads, baseline_step, our_heads, our_step
 from comex_fast import preset
+from comex_fast.machine.runtime import Runtime, best_precision
 from comex_fast.training.cuda_graph import WARM_UP_CALLS, Graphed, Update
-from comex_fast.training.runtime import Runtime, best_precision
 
 CONFIG = preset("cifar100-50")
 HALF = best_precision(DEVICE)

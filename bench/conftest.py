@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from bench.measure import DEVICE
-from comex_fast.run_folder import package_versions
-from comex_fast.training.runtime import hardware_name, keep_freed_memory
+from comex_fast.machine.runtime import hardware_name, keep_freed_memory
+from comex_fast.runs.folder import package_versions
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

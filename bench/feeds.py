@@ -15,11 +15,11 @@ from comex_fast.data.images import Images
 from comex_fast.data.index import index_folder
 from comex_fast.data.sampling import Sampler
 from comex_fast.data.task import Task
-from comex_fast.method.encoders import smallnet
+from comex_fast.encoders.from_scratch import smallnet
+from comex_fast.machine.runtime import Runtime
+from comex_fast.machine.world import World
 from comex_fast.training.feeds import ImageFeed
-from comex_fast.training.loaders import build_loader
-from comex_fast.training.runtime import Runtime
-from comex_fast.training.world import World
+from comex_fast.training.loader_choice import build_loader
 
 CONFIG = preset("imagenet-a")
 

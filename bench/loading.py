@@ -26,9 +26,9 @@ from bench.steps import ROWS
 from comex_fast.data.colour import Colour
 from comex_fast.data.index import index_folder
 from comex_fast.files import write_json
-from comex_fast.method.ops import EncoderOps
-from comex_fast.results.table import markdown_table
-from comex_fast.training.runtime import Runtime, hardware_name, resolve, wait_for
+from comex_fast.machine.runtime import Runtime, hardware_name, resolve, wait_for
+from comex_fast.markdown import markdown_table
+from comex_fast.ops import EncoderOps
 
 _ROUNDS = 5
 

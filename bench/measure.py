@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from comex_fast.training.runtime import wait_for
+from comex_fast.machine.runtime import wait_for
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"

@@ -9,8 +9,8 @@ from torch.profiler import ProfilerActivity, profile
 from bench.feeds import CONFIG
 from bench.steps import auto_step
 from comex_fast.files import write_json
-from comex_fast.results.table import markdown_table
-from comex_fast.training.runtime import resolve, wait_for
+from comex_fast.machine.runtime import resolve, wait_for
+from comex_fast.markdown import markdown_table
 
 _STEPS, _LISTED = 10, 40
 

@@ -26,10 +26,10 @@ from bench.feeds import CONFIG, imagenet_feed
 from bench.null_gpu.counters import counting
 from bench.steps import our_step
 from comex_fast.files import read_json, write_json
-from comex_fast.run_folder import package_versions
-from comex_fast.training.runtime import Runtime, has_dali, resolve
+from comex_fast.machine.runtime import Runtime, has_dali, resolve
+from comex_fast.machine.world import joined
+from comex_fast.runs.folder import package_versions
 from comex_fast.training.step import Step
-from comex_fast.training.world import joined
 
 ROOT = Path(__file__).parent.parent
 _TIMED_BATCHES = 20

@@ -19,7 +19,7 @@ from comex_fast import preset
 from comex_fast.data.index import walk
 from comex_fast.data.sampling import Sampler
 from comex_fast.data.sources import imagenet_classes, load_benchmark
-from comex_fast.results.table import markdown_table
+from comex_fast.markdown import markdown_table
 
 CONFIG = preset("imagenet-a")
 

@@ -62,7 +62,7 @@ def _tests(is_null: bool) -> dict[str, Part]:
     commands = {name: [*_PYTEST, *slow_too, f"tests/kernels/test_{name}.py"] for name in _KERNEL_TESTS.split()}
     commands |= {
         "parity": [*_PYTEST, "tests/test_official_parity.py"],
-        "encoder": [*_PYTEST, "tests/method/test_encoders.py"],
+        "encoder": [*_PYTEST, "tests/encoders/test_encoders.py"],
         "step": [*_PYTEST, *step_tests, "tests/training/test_step.py"],
         "loaders": [*_PYTEST, "tests/data/test_loaders.py"],
         "whole runs": [*_PYTEST, "tests/cuda"],

@@ -10,17 +10,17 @@ from torch import Tensor
 from bench.baseline import BaselineHeads
 from bench.null_gpu import has_no_values
 from comex_fast.config import Config
-from comex_fast.method.encoders import resnet18
+from comex_fast.encoders.from_scratch import resnet18
+from comex_fast.machine.runtime import Runtime
+from comex_fast.machine.world import World
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
-from comex_fast.method.ops import EncoderOps, Ops
+from comex_fast.ops import EncoderOps, Ops
 from comex_fast.training.embedder import Embedder
 from comex_fast.training.kernel_check import choose_backends, encoder_faults
 from comex_fast.training.kernel_race import race, slower_ops
 from comex_fast.training.op_calls import encoder_calls, random_views
-from comex_fast.training.runtime import Runtime
 from comex_fast.training.step import Step
-from comex_fast.training.world import World
 from comex_kernels import Backend
 
 ROWS, BASE_ROWS, DIM = 256, 128, 512

@@ -9,7 +9,7 @@ from comex_fast import limits
 from comex_fast.config import Config
 
 if TYPE_CHECKING:
-    from comex_fast.results.classifier import Classifier
+    from comex_fast.inference.classifier import Classifier
 
 
 def train(config: Config) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def train(config: Config) -> dict[str, Any]:
     Under torchrun, only the first rank gets the metrics; the others get an empty dict.
     """
     prepare_process(config)
-    from comex_fast.jobs.training import train
+    from comex_fast.jobs.train import train
 
     return train(config)
 
@@ -28,14 +28,14 @@ def evaluate(run: str | Path, **settings: Any) -> dict[str, Any]:
 
     `settings` may say where the images are now, give a `truth`, choose a `device`, or ask for the page with `report`.
     """
-    from comex_fast.jobs.evaluation import evaluate
+    from comex_fast.jobs.evaluate import evaluate
 
     return evaluate(run, **settings)
 
 
 def load(run: str | Path, device: str = "cpu") -> "Classifier":
     """A finished run's classifier: `load(run).predict(image)`."""
-    from comex_fast.results.classifier import Classifier
+    from comex_fast.inference.classifier import Classifier
 
     return Classifier(run, device)
 

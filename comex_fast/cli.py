@@ -17,9 +17,9 @@ from tyro.conf import Positional
 from comex_fast import api, official_cli
 from comex_fast.config import Config, flag
 from comex_fast.errors import InputError, Stopped, TrainingError
+from comex_fast.evaluation.metrics_text import results_table
 from comex_fast.limits import MAX_PIXELS
 from comex_fast.presets import PRESETS, preset
-from comex_fast.results.table import results_table
 
 PROGRAM = "comex-fast"
 
@@ -148,7 +148,7 @@ def pretrain(arguments: list[str]) -> None:
     config, checkpoint = official_cli.parse("pretrain", arguments)
     api.prepare_process(config)
     from comex_fast.jobs.export import export_official
-    from comex_fast.jobs.training import train
+    from comex_fast.jobs.train import train
 
     train(config, only_pretrain=True)
     if os.environ.get("RANK", "0") == "0":

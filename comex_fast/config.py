@@ -7,6 +7,8 @@ from comex_fast.errors import InputError
 
 # These record where a configuration's defaults came from. `presets.preset` applies them.
 _NAMES = ("preset", "recipe", "method")
+LARGE_VIEWS = 2
+"""The first two views give the targets. Any further ones are small crops, which only predict."""
 RESIDENT_SIZE = 64
 """Data sets with images up to this size live on the device whole."""
 

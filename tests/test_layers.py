@@ -6,12 +6,28 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parent.parent / "comex_fast"
+# A layer may import those before it.
+LAYERS = [
+    "machine",
+    "data",
+    "discovery",
+    "encoders",
+    "features",
+    "method",
+    "runs",
+    "training",
+    "inference",
+    "evaluation",
+    "review",
+    "jobs",
+]
 MUST_NOT_IMPORT = {
-    "method": "data training results jobs cli api files run_folder hub",
-    "data": "method training results jobs cli api",
-    "training": "results jobs cli api",
-    "results": "training jobs cli api",
-    "jobs": "cli api",
+    "discovery": "machine data config files",
+    "encoders": "machine data discovery files",
+    "method": "machine data features files",
+    "inference": "training",
+    "evaluation": "training",
+    "review": "training",
 }
 
 
@@ -23,9 +39,14 @@ def imported(folder):
                 yield from (prefix + alias.name for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", MUST_NOT_IMPORT)
+def test_every_package_has_its_place():
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == {*LAYERS, "results"}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_nothing_above_it(layer):
-    forbidden = ("bench", *(f"comex_fast.{name}" for name in MUST_NOT_IMPORT[layer].split()))
+    above = [*LAYERS[LAYERS.index(layer) + 1 :], "results", "api", "cli", *MUST_NOT_IMPORT.get(layer, "").split()]
+    forbidden = ("bench", *(f"comex_fast.{name}" for name in above))
     assert [name for name in imported(PACKAGE / layer) if name.startswith(forbidden)] == []
 
 

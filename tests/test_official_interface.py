@@ -12,7 +12,7 @@ import comex_fast
 from bench.baseline import BaselineHeads
 from comex_fast import InputError, official_cli, preset
 from comex_fast.cli import main
-from comex_fast.method.encoders import Encoder
+from comex_fast.encoders.encoder import Encoder
 from comex_fast.method.model import Model
 from comex_fast.method.official_names import official_state
 from comex_fast.training.pretrained import load_pretrained
@@ -64,7 +64,7 @@ def test_a_flag_that_cannot_be_honoured_is_named(flags, words, capsys):
 
 def test_pretrain_then_discover(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("comex_fast.training.runtime._can_compile", lambda _: False)
+    monkeypatch.setattr("comex_fast.machine.runtime._can_compile", lambda _: False)
     write_tree(tmp_path / "data", train=2, test=1)
     shared = "--dataset CIFAR10 --data_dir data --num_base_classes 2 --num_novel_classes 2 --max_epochs 1"
     shared += " --comment x --offline"

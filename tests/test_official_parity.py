@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from comex_fast import Config
+from comex_fast.machine.runtime import Runtime
+from comex_fast.machine.world import World
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
 from comex_fast.method.official_names import expert_tensors
-from comex_fast.method.ops import Ops
-from comex_fast.training.runtime import Runtime
+from comex_fast.ops import Ops
 from comex_fast.training.step import Step
-from comex_fast.training.world import World
 
 FILES = sorted(Path(os.environ.get("COMEX_PARITY_DIR", Path(__file__).parent / "parity")).glob("*.npz"))
 

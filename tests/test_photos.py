@@ -13,7 +13,7 @@ import comex_fast
 from comex_fast import InputError
 from comex_fast.cli import main
 from comex_fast.config import Preprocessing
-from comex_fast.hub import build_encoder
+from comex_fast.encoders.hub import build_encoder
 from helpers import KNOWN, PILE, album_config, assert_same_weights, read_rows, scene
 
 

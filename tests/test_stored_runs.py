@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 
 import comex_fast
 from comex_fast.cli import main
-from comex_fast.run_folder import FORMAT, RunFolder
+from comex_fast.runs.folder import FORMAT, RunFolder
 from helpers import assert_same_weights, read_rows
 
 STORED = Path(__file__).parent / "runs"

@@ -7,10 +7,10 @@ from PIL import Image
 
 from comex_fast import preset
 from comex_fast.cli import main
+from comex_fast.evaluation.metrics_text import PROTOCOLS
+from comex_fast.evaluation.published import published
+from comex_fast.evaluation.summary import Row, write_summary
 from comex_fast.jobs.sweep import variants
-from comex_fast.results.published import published
-from comex_fast.results.summary import Row, write_summary
-from comex_fast.results.table import PROTOCOLS
 from helpers import tiny_flags
 
 

@@ -16,7 +16,7 @@ import comex_fast
 from comex_fast.cli import main
 from comex_fast.config import Config
 from comex_fast.presets import PRESETS
-from comex_fast.run_folder import write_tensors
+from comex_fast.runs.folder import write_tensors
 from conftest import needs_triton
 from helpers import PROGRAM, assert_same_weights, photo, tiny, tiny_flags, write_tree
 

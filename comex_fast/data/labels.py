@@ -9,11 +9,11 @@ from unicodedata import normalize
 import numpy as np
 
 from comex_fast.bars import chore
+from comex_fast.csv_input import one_spelling, read_table
 from comex_fast.data.images import Images
 from comex_fast.data.index import class_folders, index_folder
 from comex_fast.data.pictures import is_picture_name, probe
 from comex_fast.errors import InputError
-from comex_fast.tables import one_spelling, read_table
 
 logger = logging.getLogger(__name__)
 _PATH = ("path", "file", "filename", "filepath", "image", "imagepath", "imagename", "photo")

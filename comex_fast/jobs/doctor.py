@@ -16,20 +16,20 @@ from comex_fast.data.batch_loader import BatchLoader
 from comex_fast.data.crops import random_crops
 from comex_fast.data.index import index_folder
 from comex_fast.data.torch_loader import TorchLoader
+from comex_fast.encoders.from_scratch import resnet18
 from comex_fast.errors import TrainingError
-from comex_fast.method.encoders import resnet18
+from comex_fast.machine.runtime import Runtime, has_dali, resolve
+from comex_fast.machine.world import World
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
-from comex_fast.method.ops import Ops
+from comex_fast.ops import Ops
 from comex_fast.presets import preset
-from comex_fast.run_folder import package_versions
+from comex_fast.runs.folder import package_versions
 from comex_fast.training.cuda_graph import WARM_UP_CALLS
 from comex_fast.training.kernel_check import crop_faults, encoder_faults, objective_faults
-from comex_fast.training.loaders import build_loader
+from comex_fast.training.loader_choice import build_loader
 from comex_fast.training.op_calls import encoder_calls, objective_calls
-from comex_fast.training.runtime import Runtime, has_dali, resolve
 from comex_fast.training.step import Step
-from comex_fast.training.world import World
 from comex_kernels.backends import triton_is_interpreted, why_not_triton
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import closing
 
 from comex_fast.config import Config
-from comex_fast.results.table import markdown_table
+from comex_fast.machine.runtime import wait_for
+from comex_fast.markdown import markdown_table
 from comex_fast.training.phases import Phase
-from comex_fast.training.runtime import wait_for
 from comex_fast.training.setup import Setup, set_up
 
 _SECONDS = 3.0

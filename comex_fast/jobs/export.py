@@ -7,11 +7,11 @@ import torch
 
 from comex_fast.errors import InputError
 from comex_fast.files import replacing
-from comex_fast.hub import build_model
+from comex_fast.inference.classifier import Classifier
+from comex_fast.inference.onnx_file import onnx_file
+from comex_fast.method.model import build_model
 from comex_fast.method.official_names import PRETRAINED_MODULES, official_state
-from comex_fast.results.classifier import Classifier
-from comex_fast.results.onnx_file import onnx_file
-from comex_fast.run_folder import RunFolder
+from comex_fast.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ import logging
 import numpy as np
 import torch
 
-from comex_fast.method.bursts import find_bursts
-from comex_fast.method.graph import graph_clusters
-from comex_fast.method.survey import Survey, survey, survey_bursts
-from comex_fast.method.whitening import Whitening
-from comex_fast.results.calibration import choose_images, fit_readout
-from comex_fast.results.predictions import Predictions
+from comex_fast.discovery.bursts import find_bursts
+from comex_fast.discovery.spectral import graph_clusters
+from comex_fast.discovery.survey import Survey, survey, survey_bursts
+from comex_fast.discovery.whitening import Whitening
+from comex_fast.evaluation.protocols import ProtocolAnswers
+from comex_fast.inference.calibration import choose_images, fit_readout
 from comex_fast.training.setup import Setup
 
 logger = logging.getLogger(__name__)
@@ -66,6 +66,6 @@ def calibrate(setup: Setup) -> None:
         return
     base, novel = choose_images(len(task.base), len(task.novel), setup.config.schedule.seed)
     features = setup.feed.features(np.concatenate([task.base[base], task.novel[novel]])).to(setup.runtime.device)
-    clusters = Predictions.of(model, features[len(base) :], setup.config).as_novel[model.best_head]
+    clusters = ProtocolAnswers.of(model, features[len(base) :], setup.config).as_novel[model.best_head]
     labels = np.concatenate([task.base_labels[base], len(task.base_names) + clusters])
     fit_readout(model.readout, model.whitening(features), torch.from_numpy(labels))

@@ -11,10 +11,10 @@ from comex_fast.bars import chore
 from comex_fast.data.index import walk
 from comex_fast.data.pictures import DECODING_ERRORS, read_picture
 from comex_fast.errors import InputError
-from comex_fast.results.classifier import Classifier
-from comex_fast.results.predictor import check_threshold, write_answers
-from comex_fast.run_folder import RunFolder
-from comex_fast.training.runtime import find_device
+from comex_fast.inference.classifier import Classifier
+from comex_fast.inference.predictor import check_threshold, write_answers
+from comex_fast.machine.runtime import find_device
+from comex_fast.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from typing import Any
 from comex_fast import limits
 from comex_fast.config import Config, Objective, Prediction
 from comex_fast.errors import InputError
+from comex_fast.evaluation.published import published
+from comex_fast.evaluation.summary import Row, write_summary
 from comex_fast.files import read_json
-from comex_fast.jobs.training import train
-from comex_fast.results.published import published
-from comex_fast.results.summary import Row, write_summary
-from comex_fast.run_folder import RunFolder
+from comex_fast.jobs.train import train
+from comex_fast.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 Settings = dict[str, Any]

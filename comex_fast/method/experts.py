@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
 
 from comex_fast.config import Architecture
-from comex_fast.method.ops import Ops
 from comex_fast.method.projectors import Projectors
+from comex_fast.ops import Ops
 
 
 class Pair(NamedTuple):

@@ -4,9 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from comex_fast.config import Config
-from comex_fast.method.encoders import Encoder
+from comex_fast.discovery.whitening import Whitening
+from comex_fast.encoders.encoder import Encoder
+from comex_fast.encoders.hub import build_encoder
+from comex_fast.errors import InputError
 from comex_fast.method.experts import Experts
-from comex_fast.method.whitening import Whitening
 
 
 class Model(nn.Module):
@@ -44,3 +46,14 @@ class Model(nn.Module):
 
 
 PRETRAINED_PARTS = ("encoder.", "experts.base_class")
+
+
+def build_model(config: Config) -> Model:
+    name, tuned = config.architecture.encoder, config.architecture.tune_blocks
+    encoder = build_encoder(name, config.preprocessing)
+    if tuned:
+        blocks = encoder.blocks()
+        if tuned > len(blocks):
+            raise InputError(f"--tune-blocks is {tuned}, but {name} has {len(blocks)} blocks")
+        encoder.freeze_before(blocks[-tuned])
+    return Model(encoder, config)

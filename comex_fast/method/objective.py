@@ -9,16 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from comex_fast.config import Objective
+from comex_fast.config import LARGE_VIEWS, Objective
 from comex_fast.method.divergences import between_sets, between_views
 from comex_fast.method.experts import Experts, Logits, Pair
 from comex_fast.method.norms import SummedNorms, Unit
-from comex_fast.method.ops import Ops
 from comex_fast.method.prior import EVEN_EPOCHS, ClassPrior
 from comex_fast.method.queue import Queue
-
-LARGE_VIEWS = 2
-"""The first two views give the targets. Any further ones are small crops, which only predict."""
+from comex_fast.ops import Ops
 
 
 class Outcome(NamedTuple):

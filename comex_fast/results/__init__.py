@@ -1,1 +1,1 @@
-"""Prediction and metrics, from features."""
+"""The first release kept these classes here. They now live in `comex_fast.inference`."""

@@ -6,12 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from comex_fast.config import Augmentation
+from comex_fast.config import LARGE_VIEWS, Augmentation
 from comex_fast.data.colour import Colour
-from comex_fast.method.encoders import Encoder
-from comex_fast.method.objective import LARGE_VIEWS
-from comex_fast.method.ops import EncoderOps
-from comex_fast.method.resnet import ResNet18
+from comex_fast.encoders.encoder import Encoder
+from comex_fast.encoders.resnet import ResNet18
+from comex_fast.ops import EncoderOps
 
 
 class Embedder(nn.Module):

@@ -14,10 +14,10 @@ from comex_fast.data.crops import Crops, evaluation_crops, random_crops
 from comex_fast.data.loader import Loader, upload
 from comex_fast.data.prefetch import prefetched
 from comex_fast.data.sampling import Draw
-from comex_fast.method.encoders import Encoder
+from comex_fast.encoders.encoder import Encoder
+from comex_fast.machine.runtime import Runtime, return_freed_memory
+from comex_fast.machine.world import World
 from comex_fast.training.embedder import Embedder, view_groups
-from comex_fast.training.runtime import Runtime, return_freed_memory
-from comex_fast.training.world import World
 
 _EMBEDDING_BATCH = 128
 _RETURN_MEMORY_EVERY = 8

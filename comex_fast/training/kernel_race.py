@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from comex_fast.machine.runtime import Runtime, wait_for
 from comex_fast.training.cuda_graph import WARM_UP_CALLS, Graphed
 from comex_fast.training.op_calls import Call, Calls
-from comex_fast.training.runtime import Runtime, wait_for
 from comex_kernels import Backend
 
 logger = logging.getLogger(__name__)

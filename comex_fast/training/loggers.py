@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from comex_fast.config import Config
 from comex_fast.errors import import_extra
 from comex_fast.files import replacing
-from comex_fast.run_folder import RunFolder
+from comex_fast.runs.folder import RunFolder
 
 Record = dict[str, Any]
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from comex_fast.config import Config
 from comex_fast.errors import InputError, Stopped
-from comex_fast.run_folder import RunFolder
+from comex_fast.machine.world import World
+from comex_fast.runs.folder import RunFolder
 from comex_fast.training.feeds import Feed
 from comex_fast.training.interruption import SaveClock, stop_signals
 from comex_fast.training.loggers import open_loggers
 from comex_fast.training.phases import Phase
 from comex_fast.training.progress import Progress, diverged
 from comex_fast.training.step import Step
-from comex_fast.training.world import World
 
 
 def fit(phase: Phase, step: Step, feed: Feed, run: RunFolder, config: Config, world: World) -> Tensor:

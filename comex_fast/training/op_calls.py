@@ -14,11 +14,11 @@ import comex_kernels
 from comex_fast.config import Augmentation
 from comex_fast.data.colour import draw_colours
 from comex_fast.data.loader import upload
-from comex_fast.method.encoders import Encoder
+from comex_fast.encoders.encoder import Encoder
+from comex_fast.machine.runtime import Runtime
 from comex_fast.method.objective import Discovery, Pretraining
-from comex_fast.method.ops import EncoderOps, Ops
+from comex_fast.ops import EncoderOps, Ops
 from comex_fast.training.embedder import Embedder, view_groups
-from comex_fast.training.runtime import Runtime
 from comex_kernels import Backend
 
 

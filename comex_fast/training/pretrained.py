@@ -9,7 +9,7 @@ from torch import Tensor
 from comex_fast.errors import InputError
 from comex_fast.method.model import PRETRAINED_PARTS, Model
 from comex_fast.method.official_names import PRETRAINED_MODULES, comex_name, model_tensors
-from comex_fast.run_folder import RunFolder, read_tensors, read_torch_file
+from comex_fast.runs.folder import RunFolder, read_tensors, read_torch_file
 
 logger = logging.getLogger(__name__)
 

@@ -9,28 +9,26 @@ from pathlib import Path
 
 import torch
 
-from comex_fast.config import Config
+from comex_fast.config import LARGE_VIEWS, Config
 from comex_fast.data.photos import load_photos
 from comex_fast.data.sources import load_benchmark
 from comex_fast.data.task import Task, Truth
+from comex_fast.discovery.survey import Survey
 from comex_fast.errors import InputError
-from comex_fast.hub import build_model
-from comex_fast.method.model import Model
-from comex_fast.method.objective import LARGE_VIEWS
-from comex_fast.method.ops import EncoderOps, Ops
-from comex_fast.method.survey import Survey
+from comex_fast.machine.memory import advising_on_memory, check_queue_fits
+from comex_fast.machine.runtime import Runtime, resolve
+from comex_fast.machine.world import World, joined
+from comex_fast.method.model import Model, build_model
+from comex_fast.ops import EncoderOps, Ops
 from comex_fast.training.embedder import Embedder
 from comex_fast.training.feeds import Feed, ImageFeed
-from comex_fast.training.frozen import FrozenFeed
+from comex_fast.training.frozen_feed import FrozenFeed
 from comex_fast.training.kernel_check import choose_backends, encoder_faults, objective_faults
 from comex_fast.training.kernel_race import race, slower_ops
-from comex_fast.training.loaders import build_loader
-from comex_fast.training.memory import advising_on_memory, check_queue_fits
+from comex_fast.training.loader_choice import build_loader
 from comex_fast.training.op_calls import encoder_calls, objective_calls
 from comex_fast.training.phases import Phase, plan_phases
-from comex_fast.training.runtime import Runtime, resolve
 from comex_fast.training.step import Step
-from comex_fast.training.world import World, joined
 from comex_kernels import Backend
 
 logger = logging.getLogger(__name__)

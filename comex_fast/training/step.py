@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from comex_fast.machine.runtime import Runtime
+from comex_fast.machine.world import World
 from comex_fast.method.objective import Discovery, Pretraining
 from comex_fast.training.cuda_graph import DDP_WARM_UP_CALLS, WARM_UP_CALLS, Graphed
-from comex_fast.training.runtime import Runtime
-from comex_fast.training.world import World
 
 
 class Learner(nn.Module):

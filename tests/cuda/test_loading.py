@@ -11,8 +11,8 @@ from comex_fast.data.decoders import TorchvisionDecoder
 from comex_fast.data.index import index_folder
 from comex_fast.data.prefetch import prefetched
 from comex_fast.data.torch_loader import TorchLoader
-from comex_fast.training.loaders import build_loader
-from comex_fast.training.runtime import resolve
+from comex_fast.machine.runtime import resolve
+from comex_fast.training.loader_choice import build_loader
 from helpers import photo
 
 ROWS = np.arange(6)

@@ -20,8 +20,8 @@ from comex_fast.data.prefetch import prefetched
 from comex_fast.data.resident import ResidentLoader
 from comex_fast.data.sampling import Sampler
 from comex_fast.data.task import Task
-from comex_fast.training.loaders import build_loader
-from comex_fast.training.runtime import has_dali, resolve
+from comex_fast.machine.runtime import has_dali, resolve
+from comex_fast.training.loader_choice import build_loader
 from comex_kernels.backends import triton_is_interpreted
 from helpers import photo
 

@@ -23,7 +23,7 @@ from comex_fast import preset
 from comex_fast.data.colour import Colour
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
-from comex_fast.method.ops import Ops
+from comex_fast.ops import Ops
 from comex_fast.training.op_calls import random_views
 from comex_kernels import backends, cosine_logits, queue_aggregate, sinkhorn
 

@@ -5,11 +5,11 @@ import torch
 from test_objective import DIM, build
 from torch.distributions import Categorical, kl_divergence
 
+from comex_fast.discovery.spectral import graph_clusters, nearest
+from comex_fast.discovery.whitening import Whitening
+from comex_fast.evaluation.metrics import matched
 from comex_fast.method.divergences import between_sets, between_views
-from comex_fast.method.graph import graph_clusters, nearest
 from comex_fast.method.prior import ClassPrior
-from comex_fast.method.whitening import Whitening
-from comex_fast.results.metrics import matched
 
 
 def symmetric_kl(first, second):

@@ -9,8 +9,8 @@ from comex_fast import Config
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery, Pretraining
 from comex_fast.method.official_names import expert_tensors
-from comex_fast.method.ops import Ops
 from comex_fast.method.queue import Queue
+from comex_fast.ops import Ops
 from conftest import needs_triton
 from op_counter import OpCounter
 

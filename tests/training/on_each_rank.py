@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import comex_fast
-from comex_fast.method import encoders
+from comex_fast.encoders import from_scratch
+from comex_fast.encoders.encoder import Encoder
 from comex_fast.training import feeds
 from comex_fast.training.setup import set_up
 
@@ -19,12 +20,12 @@ from helpers import tiny
 
 def without_batch_norm(preprocessing):
     """Each rank's batch-norm statistics are its own, and nothing else should differ."""
-    return encoders.Encoder(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten()), 144, preprocessing)
+    return Encoder(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten()), 144, preprocessing)
 
 
 def main(out):
     config = tiny(out, noise=0.0, jitter_prob=0.5, base_lr=0.02, epochs=1)
-    with patch.dict(encoders.FROM_SCRATCH, convnet=without_batch_norm):
+    with patch.dict(from_scratch.FROM_SCRATCH, convnet=without_batch_norm):
         comex_fast.train(config)
         with set_up(config) as (setup, _):
             features = {}

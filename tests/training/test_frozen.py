@@ -9,7 +9,7 @@ import comex_fast
 from comex_fast import InputError
 from comex_fast.config import Preprocessing
 from comex_fast.data.sampling import Sampler
-from comex_fast.hub import build_encoder
+from comex_fast.encoders.hub import build_encoder
 from comex_fast.training.feeds import ImageFeed
 from comex_fast.training.setup import set_up
 from helpers import TINY, assert_same_weights, photo, tiny, write_tree

@@ -14,7 +14,7 @@ import torch
 import comex_fast
 from comex_fast import InputError, TrainingError
 from comex_fast.errors import Stopped
-from comex_fast.run_folder import RunFolder
+from comex_fast.runs.folder import RunFolder
 from comex_fast.training.step import Step
 from helpers import PROGRAM, assert_same_weights, tiny, tiny_flags, write_tree
 

@@ -1,0 +1,1 @@
+"""Finds classes among features. It takes arrays, and knows neither files nor settings."""

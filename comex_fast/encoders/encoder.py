@@ -1,0 +1,56 @@
+"""What every encoder offers."""
+
+from collections import defaultdict
+from itertools import takewhile
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from comex_fast.config import Preprocessing
+
+
+class Encoder(nn.Module):
+    """Images [N, 3, S, S], prepared as `preprocessing` says -> features [N, dim]."""
+
+    def __init__(self, network: nn.Module, dim: int, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.network, self.dim, self.preprocessing = network, dim, preprocessing
+        self.fixed: list[nn.Module] = []
+        """Layers that do not train, whose batch statistics must not move either."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.fixed:
+            layer.training = False
+        return self
+
+    def freeze_before(self, block: nn.Module) -> None:
+        """Train only `block` and the layers that are registered after it."""
+        self.fixed = list(takewhile(lambda layer: layer is not block, self.network.modules()))
+        for layer in self.fixed:
+            for parameter in layer.parameters(recurse=False):
+                parameter.requires_grad_(False)
+
+    def blocks(self) -> list[nn.Module]:
+        """The repeated unit of a transformer or a residual network, in order.
+
+        It is the most numerous kind of list item that has several weight matrices, and that holds most parameters.
+        """
+        kinds: dict[type, list[nn.Module]] = defaultdict(list)
+        for layer in self.network.modules():
+            for item in layer if isinstance(layer, nn.Sequential | nn.ModuleList) else ():
+                if type(item) is not nn.Sequential and sum(weight.ndim > 1 for weight in item.parameters()) > 1:
+                    kinds[type(item)].append(item)
+        large = [items for items in kinds.values() if 2 * sum(map(_size, items)) > _size(self.network)]
+        return max(large, key=len, default=[])
+
+    def channels_last(self) -> Self:
+        return self.to(memory_format=torch.channels_last)
+
+
+def _size(layer: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in layer.parameters())

@@ -1,0 +1,47 @@
+"""The encoders that train from scratch."""
+
+from itertools import pairwise
+
+from torch import nn
+
+from comex_fast.config import Preprocessing
+from comex_fast.encoders.encoder import Encoder
+from comex_fast.encoders.resnet import ResNet18
+
+
+def resnet18(preprocessing: Preprocessing) -> Encoder:
+    """The paper's encoder."""
+    return Encoder(ResNet18(preprocessing.is_small), 512, preprocessing)
+
+
+def smallnet(preprocessing: Preprocessing) -> Encoder:
+    """Six convolutions for a CPU."""
+    return _strided((64, 64, 128, 128, 256, 256), preprocessing)
+
+
+def slimnet(preprocessing: Preprocessing) -> Encoder:
+    """`smallnet` with a third of the arithmetic, for a CPU without bf16."""
+    return _strided((32, 32, 64, 64, 128, 256), preprocessing)
+
+
+def convnet(preprocessing: Preprocessing) -> Encoder:
+    """Two convolutions, flattened: for tiny centred images, where a stroke's position tells the classes apart."""
+    network = nn.Sequential(_convolution(3, 32, stride=1), _convolution(32, 32, stride=2), nn.Flatten())
+    return Encoder(network, 32 * ((preprocessing.image_size + 1) // 2) ** 2, preprocessing)
+
+
+def _strided(widths: tuple[int, ...], preprocessing: Preprocessing) -> Encoder:
+    """Strides at once and never max-pools, as full-size maps and pooling cost a CPU more than they give."""
+    layers = [_convolution(*pair, stride=2 - index % 2) for index, pair in enumerate(pairwise((3, *widths)))]
+    # Pooled ReLUs all point one way. Uncentred, their cosines take a short run many epochs to pull apart.
+    pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(widths[-1], affine=False)
+    return Encoder(nn.Sequential(*layers, *pooling), widths[-1], preprocessing)
+
+
+def _convolution(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
+    )
+
+
+FROM_SCRATCH = {"resnet18": resnet18, "smallnet": smallnet, "slimnet": slimnet, "convnet": convnet}

@@ -1,0 +1,1 @@
+"""Scores answers against true labels, beside baselines and published figures."""

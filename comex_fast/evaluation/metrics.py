@@ -1,0 +1,120 @@
+"""The evaluation protocols, in percent. `docs/method.md` defines them."""
+
+from typing import Any
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from sklearn.cluster import KMeans
+from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
+from sklearn.preprocessing import normalize
+
+from comex_fast.data.task import UNKNOWN
+from comex_fast.evaluation.protocols import ProtocolAnswers
+
+Metrics = dict[str, Any]
+
+
+def kmeans_clusters(features: np.ndarray, clusters: int, seed: int) -> np.ndarray:
+    """The baseline: k-means on unit features."""
+    return KMeans(min(clusters, len(features)), n_init=10, random_state=seed).fit_predict(normalize(features))
+
+
+def matched(clusters: np.ndarray, labels: np.ndarray) -> int:
+    """The number of images that the best one-to-one map from clusters to classes gets right."""
+    return int(_is_matched(clusters, labels).sum())
+
+
+def _is_matched(clusters: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    counts = np.zeros((clusters.max(initial=0) + 1, labels.max(initial=0) + 1), np.int64)
+    np.add.at(counts, (clusters, labels), 1)
+    pairs = np.zeros(counts.shape, bool)
+    pairs[linear_sum_assignment(counts, maximize=True)] = True
+    return pairs[clusters, labels]
+
+
+def score_pile(answers: np.ndarray, features: np.ndarray, labels: np.ndarray, num_base: int, seed: int) -> Metrics:
+    """All, old and new accuracy on a pile that may hold base classes, beside k-means with their true count."""
+    scored = labels != UNKNOWN
+    if not scored.any():
+        return {}
+    labels = labels[scored]
+
+    def under_one_match(clusters: np.ndarray) -> dict[str, float]:
+        right = _is_matched(clusters[scored], labels)
+        parts = {"all": right, "old": right[labels < num_base], "new": right[labels >= num_base]}
+        return _percentages(**{name: (int(part.sum()), len(part)) for name, part in parts.items()})
+
+    baseline = kmeans_clusters(features, len(np.unique(labels)), seed)
+    return {"unlabelled": under_one_match(answers), "unlabelled_kmeans": under_one_match(baseline)}
+
+
+def score(
+    train: ProtocolAnswers,
+    train_labels: np.ndarray,
+    test: ProtocolAnswers,
+    test_labels: np.ndarray,
+    kmeans: np.ndarray,
+    num_base: int,
+    head: int,
+) -> Metrics:
+    """Every protocol for the chosen head and as the mean over heads. `train` and `kmeans` cover the pile."""
+    is_novel = train_labels >= num_base
+    train, train_labels, kmeans = train.take(is_novel), train_labels[is_novel], kmeans[is_novel]
+    heads = [
+        _score_head(train, train_labels, test, test_labels, num_base, index) for index in range(len(train.agnostic))
+    ]
+    means = {
+        protocol: {name: float(np.mean([scores[protocol][name] for scores in heads])) for name in values}
+        for protocol, values in heads[0].items()
+    }
+    baseline = _percentages(novel_train=(matched(kmeans, train_labels), len(train_labels)))
+    return heads[head] | {"kmeans": baseline, "head": head, "mean_over_heads": means}
+
+
+def _score_head(
+    train: ProtocolAnswers,
+    train_labels: np.ndarray,
+    test: ProtocolAnswers,
+    test_labels: np.ndarray,
+    num_base: int,
+    head: int,
+) -> Metrics:
+    is_base = test_labels < num_base
+    base, base_labels = test.take(is_base), test_labels[is_base]
+    novel, novel_labels = test.take(~is_base), test_labels[~is_base]
+
+    def overall(base_answers: np.ndarray, novel_right: int) -> dict[str, float]:
+        base_right = int((base_answers == base_labels).sum())
+        return _percentages(
+            base=(base_right, len(base_labels)),
+            novel=(novel_right, len(novel_labels)),
+            all=(base_right + novel_right, len(test_labels)),
+        )
+
+    def agnostic(base_answers: np.ndarray, novel_answers: np.ndarray) -> dict[str, float]:
+        called_novel = novel_answers >= num_base  # A novel image that is called a base class is an error.
+        return overall(base_answers, matched(novel_answers[called_novel], novel_labels[called_novel]))
+
+    clusterings = {
+        "novel_train": (train.as_novel[head], train_labels),
+        "novel_test": (novel.as_novel[head], novel_labels),
+    }
+    clusterings = {name: pair for name, pair in clusterings.items() if len(pair[1])}
+    return {
+        "task_aware": _percentages(
+            **{name: (matched(*pair), len(pair[1])) for name, pair in clusterings.items()},
+            base_test=(int((base.as_base[head] == base_labels).sum()), len(base_labels)),
+        ),
+        "task_agnostic": agnostic(base.agnostic[head], novel.agnostic[head]),
+        "task_agnostic_uncalibrated": agnostic(base.summed[head], novel.summed[head]),
+        "task_agnostic_official": overall(
+            base.official_if_base[head], matched(novel.official_if_novel[head], novel_labels)
+        ),
+        "nmi": {name: 100 * float(normalized_mutual_info_score(*pair)) for name, pair in clusterings.items()},
+        "ari": {name: 100 * float(adjusted_rand_score(*pair)) for name, pair in clusterings.items()},
+    }
+
+
+def _percentages(**counts: tuple[int, int]) -> dict[str, float]:
+    """From the images that were right and the images in all. A set with no images has no figure."""
+    return {name: 100 * right / total for name, (right, total) in counts.items() if total}

@@ -1,0 +1,1 @@
+"""Encodes pictures, and keeps a frozen encoder's features."""

@@ -1,0 +1,1 @@
+"""From a trained model to answers: the one predictor, and the classifier and ONNX file around it."""

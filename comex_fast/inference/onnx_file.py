@@ -1,0 +1,106 @@
+"""A classifier as one ONNX file, from a picture's pixels to its labels' probabilities."""
+
+import json
+import logging
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from comex_fast.config import Preprocessing
+from comex_fast.data.colour import standardise
+from comex_fast.errors import TrainingError, import_extra
+from comex_fast.inference.classifier import Classifier
+
+_OPSET = 18  # The first whose Resize can antialias.
+_PILLOW_RESIZE = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
+# The two resizes round differently, so a pixel here and there is one level apart. With DINOv2-small, that moved a
+# confidence by at most 0.003 on 74 photos.
+TOLERANCE = 0.02
+
+
+class _Deployed(nn.Module):
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.predictor = classifier.predictor
+
+    def forward(self, images: Tensor) -> Tensor:
+        encoder = self.predictor.model.encoder
+        crops = _evaluation_crops(images, encoder.preprocessing)
+        return self.predictor(encoder(standardise(crops, encoder.preprocessing)))
+
+
+def onnx_file(classifier: Classifier) -> bytes:
+    """The file's content. It is run in onnxruntime first, and refused if it answers unlike `classifier`."""
+    onnxruntime = import_extra("onnxruntime", "export")
+    import_extra("onnxscript", "export")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("height"), 2: torch.export.Dim("width")}
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _Deployed(classifier).eval(),
+                (torch.zeros(2, 37, 41, 3, dtype=torch.uint8),),
+                input_names=["images"],
+                output_names=["probabilities"],
+                dynamic_shapes=(sizes,),
+                opset_version=_OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        encoder = classifier.config.architecture.encoder
+        raise TrainingError(f"torch cannot export {encoder} to ONNX: {error.__cause__ or error}") from error
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+        for value in node.outputs:
+            if not value.is_graph_output():  # The crop was traced with the whole picture's shape.
+                value.shape = None
+    program.model.metadata_props.update(_metadata(classifier))
+    content = program.model_proto.SerializeToString()
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    for picture in _trial_pictures():
+        probabilities = session.run(None, {"images": picture[None]})[0][0]
+        (answer,) = classifier.predict(Image.fromarray(picture))
+        if not (gap := abs(probabilities[classifier.labels.index(answer.label)] - answer.confidence)) <= TOLERANCE:
+            raise TrainingError(f"in onnxruntime a confidence differs by {gap:.3f}, so nothing was written")
+    return content
+
+
+def _evaluation_crops(images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """uint8 [N, H, W, 3] -> [N, 3, S, S] from 0 to 255: `crops.evaluation_crops` and `cut`, as ONNX operators."""
+    size, count = preprocessing.image_size, images.shape[0]
+    shape = torch.onnx.ops.symbolic("Shape", [images], dtype=torch.int64, shape=[4])
+    side = (shape[1:3].min().double() * preprocessing.centre_crop).round().clamp(min=1).long()[None]
+    starts, own = (shape[1:3] - side) // 2, torch.tensor([size])
+    slicing = [images, starts, starts + side, torch.tensor([1, 2])]
+    pixels = torch.onnx.ops.symbolic("Slice", slicing, dtype=torch.uint8, shape=images.shape).float()
+    mode = "cubic" if preprocessing.interpolation == "bicubic" else "linear"
+    attributes: dict[str, Any] = {**_PILLOW_RESIZE, "mode": mode}
+    pixels = pixels.permute(0, 3, 1, 2)
+    for height, traced in (side, images.shape[1]), (own, size):  # Across, then down, as Pillow.
+        resizing = [pixels, None, None, torch.cat([shape[:1], shape[3:], height, own])]
+        traced_shape = [count, 3, traced, size]
+        pixels = torch.onnx.ops.symbolic("Resize", resizing, attributes, dtype=torch.float32, shape=traced_shape)
+        pixels = (pixels + 0.5).floor().clamp(0, 255)
+    return pixels
+
+
+def _metadata(classifier: Classifier) -> dict[str, str]:
+    naming = classifier.predictor.naming
+    return {
+        "labels": json.dumps(naming.labels),
+        "kinds": json.dumps([naming.kind(place) for place in range(len(naming.labels))]),
+        "input": "Upright RGB pictures of any one size, as uint8 [batch, height, width, 3]. The graph resizes them.",
+        "preprocessing": json.dumps(vars(classifier.model.encoder.preprocessing)),
+    }
+
+
+def _trial_pictures() -> list[np.ndarray]:
+    coarse = np.random.default_rng(0).integers(256, size=(3, 6, 7, 3), dtype=np.uint8)
+    sizes = (32, 32), (301, 200), (150, 233)
+    return [np.array(Image.fromarray(pixels).resize(size)) for pixels, size in zip(coarse, sizes, strict=True)]

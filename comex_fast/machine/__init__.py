@@ -1,0 +1,1 @@
+"""What this machine offers a job: its device, its memory and the other ranks."""

@@ -1,0 +1,54 @@
+"""How much memory there is, and which setting to lower when it is too little."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from comex_fast.config import LARGE_VIEWS, Config
+from comex_fast.errors import InputError, TrainingError
+
+
+def total_memory(device: torch.device) -> float:
+    """Bytes: a GPU's own, or this process's share of the host's."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    total = 8e9 if sys.platform == "win32" else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def check_queue_fits(config: Config, device: torch.device) -> None:
+    """Linux grants a host allocation that it cannot back, and later kills the process without a word."""
+    if (needed := _queue_bytes(config)) > (total := total_memory(device)):
+        raise InputError(
+            f"the queues need {needed / 1e9:,.0f} GB, and there are {total / 1e9:,.0f}; lower --queue-size"
+        )
+
+
+@contextmanager
+def advising_on_memory(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch raises a plain RuntimeError.
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+            raise
+        architecture = config.architecture
+        culprits = {
+            "--queue-size": _queue_bytes(config) > 5e8,
+            "--hidden-dim": architecture.hidden_dim * architecture.num_heads > 20_000,
+            "--frozen-views": architecture.frozen_views,
+            "--batch-size": True,
+            "--image-size": True,
+            "--cache-gb": not architecture.frozen_views,
+        }
+        settings = " or ".join(name for name, applies in culprits.items() if applies)
+        raise TrainingError(f"out of memory; lower {settings}") from error
+
+
+def _queue_bytes(config: Config) -> int:
+    architecture = config.architecture
+    numbers = 2 * architecture.proj_dim + config.data.classes.novel * (1 + architecture.overcluster_factor)
+    return 4 * architecture.num_heads * LARGE_VIEWS * config.objective.queue_size * numbers

@@ -1,0 +1,49 @@
+import pytest
+import torch
+import torchvision
+from torch.utils.flop_counter import FlopCounterMode
+
+from comex_fast.config import Preprocessing
+from comex_fast.encoders.from_scratch import FROM_SCRATCH
+from comex_fast.encoders.resnet import ResNet18
+from comex_fast.ops import EncoderOps
+
+
+@pytest.mark.parametrize("size", [8, 32, 33])
+@pytest.mark.parametrize("name", FROM_SCRATCH)
+def test_an_encoder_gives_as_many_features_as_it_declares(name, size):
+    encoder = FROM_SCRATCH[name](Preprocessing(image_size=size))
+    assert encoder(torch.rand(2, 3, size, size)).shape == (2, encoder.dim)
+
+
+def test_slimnet_takes_under_a_third_of_smallnets_arithmetic():
+    def operations(name):
+        with FlopCounterMode(display=False) as counter:
+            FROM_SCRATCH[name](Preprocessing(image_size=32))(torch.rand(2, 3, 32, 32))
+        return counter.get_total_flops()
+
+    assert 3 * operations("slimnet") < operations("smallnet")
+
+
+@pytest.mark.parametrize("small_images", [False, True], ids=["strided stem", "small stem"])
+def test_resnet18_trains_as_torchvisions_does(small_images, backend, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(0)
+    ours, theirs = ResNet18(small_images).to(device), torchvision.models.resnet18()
+    ours.ops, theirs.fc = EncoderOps.on(backend), torch.nn.Identity()
+    if small_images:
+        theirs.conv1, theirs.maxpool = torch.nn.Conv2d(3, 64, 3, padding=1, bias=False), torch.nn.Identity()
+    theirs.to(device).double().load_state_dict(ours.state_dict())
+    size = 9 if small_images else 34
+    images, weights = torch.randn(4, 3, size, size, device=device), torch.randn(4, 512, device=device)
+
+    def after_a_pass(network, images):
+        features = network(images)
+        (features * weights).sum().backward()
+        gradients = {f"gradient of {name}": parameter.grad for name, parameter in network.named_parameters()}
+        return {"features": features.detach()} | gradients | network.state_dict()
+
+    actual, expected = after_a_pass(ours, images), after_a_pass(theirs, images.double())
+    assert list(actual) == list(expected)
+    for name, want in expected.items():
+        assert (actual[name] - want).double().norm() <= 1e-3 * want.double().norm(), name
