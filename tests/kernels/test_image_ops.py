@@ -29,15 +29,15 @@ def pillows(pixels, box, size, interpolation):
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-@pytest.mark.parametrize("size", [1, 7, 35])
-def test_crops_of_noise_are_pillows_rounded(size, interpolation, backend, device):
+@pytest.mark.parametrize(("size", "box_order"), [(1, "C"), (7, "F"), (35, "C")])
+def test_crops_of_noise_are_pillows_rounded(size, box_order, interpolation, backend, device):
     rng = np.random.default_rng(size)
     arrays = [rng.integers(256, size=(3, *shape), dtype=np.uint8) for shape in [(1, 1), (9, 20), (17, 12)]]
     pictures = [torch.from_numpy(array).to(device) for array in arrays]
     pictures[1] = pictures[1].permute(1, 2, 0).contiguous().permute(2, 0, 1)
     boxes = np.array([[[0, 0, 1, 1], [0, 0, 20, 9], [2, 3, 11, 15]], [[1, 0, 0, 1], [20, 4, 3, 9], [5, 0, 0, 17]]])
 
-    crops = resized_crops(pictures, boxes, size, interpolation, backend=backend)
+    crops = resized_crops(pictures, boxes.copy(box_order), size, interpolation, backend=backend)
     assert (crops.dtype, crops.shape) == (torch.uint8, (2, 3, 3, size, size))
     assert crops.movedim(2, -1).is_contiguous()
     for view, position in np.ndindex(2, 3):

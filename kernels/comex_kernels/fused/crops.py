@@ -90,7 +90,8 @@ def _regions(pictures: Sequence[Tensor], boxes: np.ndarray) -> np.ndarray:
     mirrored = left > right
     corner = address + top * y_stride + (left - mirrored) * x_stride
     columns = corner, bottom - top, abs(right - left), channel_stride, y_stride, np.where(mirrored, -x_stride, x_stride)
-    return np.stack(np.broadcast_arrays(*columns), -1)
+    # `np.stack` keeps the order in which `boxes` lies in memory, and the kernel reads rows.
+    return np.ascontiguousarray(np.stack(np.broadcast_arrays(*columns), -1))
 
 
 def resized_crops(pictures: Sequence[Tensor], boxes: np.ndarray, size: int, interpolation: str) -> Tensor:
