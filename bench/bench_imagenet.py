@@ -7,9 +7,8 @@ from typing import Any
 import pytest
 
 from bench.feeds import CONFIG, imagenet_feed
-from bench.measure import ON_GPU, measure
+from bench.measure import ON_GPU, as_in_training, measure
 from bench.steps import auto_step, baseline_step
-from comex_fast.machine.runtime import resolve
 from comex_fast.training.cuda_graph import WARM_UP_CALLS
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="a step takes a CPU most of a minute")
@@ -19,17 +18,17 @@ WARM_UP = WARM_UP_CALLS + 5
 
 @pytest.mark.stock_allocator
 def test_baseline(benchmark: Any) -> None:
-    measure(benchmark, GROUP, "baseline, autocast", baseline_step(CONFIG, resolve(CONFIG.execution)), WARM_UP)
+    measure(benchmark, GROUP, "baseline, autocast", baseline_step(CONFIG, as_in_training(CONFIG.execution)), WARM_UP)
 
 
 def test_ours(benchmark: Any) -> None:
-    step, batch, choices = auto_step(CONFIG, resolve(CONFIG.execution))
+    step, batch, choices = auto_step(CONFIG, as_in_training(CONFIG.execution))
     benchmark.extra_info.update(choices)
     measure(benchmark, GROUP, "ours, as `auto` runs it", lambda: step(batch), WARM_UP, memory=False)
 
 
 def test_ours_from_jpegs(benchmark: Any, originals: Path, tmp_path: Path) -> None:
-    runtime = resolve(CONFIG.execution)
+    runtime = as_in_training(CONFIG.execution)
     step, _, _ = auto_step(CONFIG, runtime)
     with closing(imagenet_feed(originals, tmp_path, runtime)(10**6)) as batches:
         case = f"ours, fed from JPEGs by the {runtime.loader} loader"

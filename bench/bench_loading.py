@@ -15,10 +15,9 @@ import torch
 
 from bench.feeds import CONFIG, imagenet_feed
 from bench.loading import baseline_views, colour_stage
-from bench.measure import measure
+from bench.measure import as_in_training, measure
 from bench.steps import ROWS
 from comex_fast.jobs.prepare import prepare
-from comex_fast.machine.runtime import resolve
 
 BATCHES = 4
 GROUP = f"loading {ROWS * BATCHES:,} images in two views"
@@ -58,7 +57,7 @@ def test_loader(
         pytest.importorskip("nvidia.dali")
     if prepared:
         prepare(originals, tmp_path / "copy", size=256, quality=90, workers=None)
-    runtime = resolve(replace(CONFIG.execution, loader=loader))  # type: ignore[arg-type]
+    runtime = as_in_training(replace(CONFIG.execution, loader=loader))  # type: ignore[arg-type]
     with closing(imagenet_feed(tmp_path / "copy" if prepared else originals, tmp_path, runtime)(10**6)) as batches:
         name = case if coloured else f"{case}, without the colour stage"
         views = map(colour_stage(runtime), batches) if coloured else batches

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from bench.measure import DEVICE
-from comex_fast.machine.runtime import hardware_name, keep_freed_memory
+from comex_fast.machine.process import keep_freed_memory
+from comex_fast.machine.runtime import hardware_name
 from comex_fast.runs.folder import package_versions
 
 

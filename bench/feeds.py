@@ -16,6 +16,7 @@ from comex_fast.data.index import index_folder
 from comex_fast.data.sampling import Sampler
 from comex_fast.data.task import Task
 from comex_fast.encoders.from_scratch import smallnet
+from comex_fast.machine.process import Machine
 from comex_fast.machine.runtime import Runtime
 from comex_fast.machine.world import World
 from comex_fast.training.feeds import ImageFeed
@@ -39,5 +40,5 @@ def imagenet_feed(jpegs: Path, cache: Path, runtime: Runtime) -> Callable[[int],
     if has_no_values() and isinstance(loader, BatchLoader):
         loader.backend = runtime.backend
     loader.keep(novel)
-    feed = ImageFeed(loader, smallnet(CONFIG.preprocessing), CONFIG.augmentation, runtime, World())
+    feed = ImageFeed(loader, smallnet(CONFIG.preprocessing), CONFIG.augmentation, Machine(runtime, World()))
     return lambda count: feed.batches(sampler.draws(0, count), lambda _: CONFIG.preprocessing.image_size)

@@ -21,12 +21,12 @@ from torch import Tensor
 from torchvision import transforms
 
 from bench.feeds import CONFIG, imagenet_feed
-from bench.measure import DEVICE
+from bench.measure import DEVICE, as_in_training
 from bench.steps import ROWS
 from comex_fast.data.colour import Colour
 from comex_fast.data.index import index_folder
 from comex_fast.files import write_json
-from comex_fast.machine.runtime import Runtime, hardware_name, resolve, wait_for
+from comex_fast.machine.runtime import Runtime, hardware_name, wait_for
 from comex_fast.markdown import markdown_table
 from comex_fast.ops import EncoderOps
 
@@ -80,7 +80,7 @@ def colour_stage(runtime: Runtime) -> Callable[[list[Tensor]], Tensor]:
 
 @cache
 def _ours(jpegs: Path, index_dir: Path) -> Callable[[int], Iterable[Tensor]]:
-    runtime = resolve(CONFIG.execution)
+    runtime = as_in_training(CONFIG.execution)
     load, colour = imagenet_feed(jpegs, index_dir, runtime), colour_stage(runtime)
     return lambda batches: map(colour, load(batches))
 

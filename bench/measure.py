@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from comex_fast.machine.runtime import wait_for
+from comex_fast.config import Execution
+from comex_fast.machine.process import keep_freed_memory
+from comex_fast.machine.runtime import Runtime, resolve, wait_for
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
@@ -62,3 +64,14 @@ def _peak_bytes(call: Callable[[], None]) -> int:
             held += event.nbytes()
             peak = max(peak, held)
     return peak
+
+
+def as_in_training(execution: Execution) -> Runtime:
+    """The runtime for these settings, with the process tuned for good as the command line tunes it."""
+    runtime = resolve(execution)
+    if runtime.device.type == "cuda":
+        torch.cuda.set_device(runtime.device)
+        torch.backends.cudnn.benchmark = True
+    else:
+        keep_freed_memory()
+    return runtime

@@ -7,9 +7,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bench.feeds import CONFIG
+from bench.measure import as_in_training
 from bench.steps import auto_step
 from comex_fast.files import write_json
-from comex_fast.machine.runtime import resolve, wait_for
+from comex_fast.machine.runtime import wait_for
 from comex_fast.markdown import markdown_table
 
 _STEPS, _LISTED = 10, 40
@@ -21,7 +22,7 @@ def main() -> None:
     out = parser.parse_args().out
     if not torch.cuda.is_available():
         parser.error("there is no GPU")
-    runtime = resolve(CONFIG.execution)
+    runtime = as_in_training(CONFIG.execution)
     step, batch, _ = auto_step(CONFIG, runtime)
     for _ in range(step.start_up_calls + 5):
         step(batch)

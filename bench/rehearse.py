@@ -23,10 +23,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench import null_gpu, traffic
 from bench.feeds import CONFIG, imagenet_feed
+from bench.measure import as_in_training
 from bench.null_gpu.counters import counting
 from bench.steps import our_step
 from comex_fast.files import read_json, write_json
-from comex_fast.machine.runtime import Runtime, has_dali, resolve
+from comex_fast.machine.runtime import Runtime, has_dali
 from comex_fast.machine.world import joined
 from comex_fast.runs.folder import package_versions
 from comex_fast.training.step import Step
@@ -78,7 +79,7 @@ def main() -> None:
 
 def rehearse_here(folder: Path, jpegs: Path, backend: Any) -> None:
     """One rank's share, in a process that has the null GPU."""
-    runtime = resolve(replace(CONFIG.execution, backend=backend))
+    runtime = as_in_training(replace(CONFIG.execution, backend=backend))
     # Timing candidates would only waste time here.
     torch._inductor.config.triton.autotune_pointwise = torch._inductor.config.dynamic_scale_rblock = False
     with joined(runtime.device) as world:

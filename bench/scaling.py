@@ -20,6 +20,7 @@ from comex_fast.data.index import walk
 from comex_fast.data.sampling import Sampler
 from comex_fast.data.sources import imagenet_classes, load_benchmark
 from comex_fast.markdown import markdown_table
+from comex_fast.runs.manifest import Manifest
 
 CONFIG = preset("imagenet-a")
 
@@ -42,23 +43,28 @@ def start_up(root: Path) -> list[str]:
     """From a folder to the first batch's rows."""
     before, began = megabytes("VmRSS"), time.perf_counter()
     task, _ = load_benchmark(CONFIG.with_settings(data_dir=root).data, root / ".cache")
-    task.fingerprint()
+    Manifest.of(task)
     next(Sampler.for_discovery(task, CONFIG.schedule, 1).draws(0, 1))
     return [f"{len(task.images):,}", f"{time.perf_counter() - began:.1f}", f"{megabytes('VmHWM') - before:.0f}"]
 
 
 def epochs(root: Path, loader: str) -> list[str]:
     """Resident memory after each of ten epochs of discovery with a small model, on streamed files."""
-    from comex_fast.training.setup import set_up
+    from comex_fast.jobs.parts import new_model, open_feed, read_task
+    from comex_fast.machine.process import keep_freed_memory, started
+    from comex_fast.training.phases import plan_discovery
+    from comex_fast.training.trainer import Trainer
 
     small = {"encoder": "smallnet", "image_size": 96, "hidden_dim": 64, "batch_size": 32, "compile": False}
     files = {"data_dir": root, "cache_dir": root / ".cache", "train_per_class": 8, "num_base_classes": 16}
     config, sizes = preset("imagenet-a", loader=loader, **small, **files), []  # type: ignore[arg-type]
-    with set_up(config) as (setup, _):
-        phase = setup.phases()[1]
-        step, length = setup.step(phase), phase.sampler.steps_per_epoch
-        setup.feed.keep(setup.task.novel)
-        for done, batch in enumerate(setup.feed.batches(phase.sampler.draws(0, 10 * length), phase.image_size), 1):
+    keep_freed_memory()
+    with started(config.execution) as machine:
+        (task, _), model = read_task(config, machine), new_model(config, machine)
+        feed, phase = open_feed(task, model, config, machine), plan_discovery(task, config, 1)
+        step, length = Trainer(config, machine, model, feed).build_step(phase), phase.sampler.steps_per_epoch
+        feed.keep(task.novel)
+        for done, batch in enumerate(feed.batches(phase.sampler.draws(0, 10 * length), phase.image_size), 1):
             step(batch)
             sizes += [f"{megabytes('VmRSS'):.0f}"] * (done % length == 0)
     return [loader, *sizes]

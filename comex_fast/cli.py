@@ -5,7 +5,8 @@ import errno
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,11 +15,10 @@ import tyro
 from PIL import Image
 from tyro.conf import Positional
 
-from comex_fast import api, official_cli
-from comex_fast.config import Config, flag
+from comex_fast import api, limits, official_cli
+from comex_fast.config import Config, Execution, flag
 from comex_fast.errors import InputError, Stopped, TrainingError
 from comex_fast.evaluation.metrics_text import results_table
-from comex_fast.limits import MAX_PIXELS
 from comex_fast.presets import PRESETS, preset
 
 PROGRAM = "comex-fast"
@@ -51,13 +51,13 @@ def train(arguments: list[str]) -> None:
         Args:
             estimate: Time a few steps and print the run's projected length, instead of training.
         """
-        if estimate:
-            api.prepare_process(config)
-            from comex_fast.jobs.estimate import estimate as project
+        with _own_process(config):
+            if estimate:
+                from comex_fast.jobs.estimate import estimate as project
 
-            print(project(config))
-        elif metrics := api.train(config):
-            print(results_table(metrics))
+                print(project(config))
+            elif metrics := api.train(config):
+                print(results_table(metrics))
 
     _parse(run, "train", arguments)
 
@@ -87,16 +87,22 @@ def predict(arguments: list[str]) -> None:
     """Classify image files with a finished run."""
 
     def run(
-        run: Positional[Path], paths: Positional[list[Path]], out: Path, reject_below: float = 0.0, device: str = "auto"
+        run: Positional[Path],
+        paths: Positional[list[Path]],
+        out: Path,
+        reject_below: float = 0.0,
+        device: str = "auto",
+        top_k: int = 1,
     ) -> None:
         """Classify files, and the images in folders at any depth, into a CSV file.
 
         Args:
             reject_below: Give no label where the confidence, from 0 to 1, is below this.
+            top_k: Write this many labels for each image, the likeliest first.
         """
         from comex_fast.jobs.predict import predict
 
-        predict(run, paths, out, device, reject_below)
+        predict(run, paths, out, device, reject_below, top_k)
 
     _parse(run, "predict", arguments)
 
@@ -118,11 +124,11 @@ def sweep(arguments: list[str]) -> None:
             grid: Try every combination of these values, as in: queue-size=100,500 queue-alpha=0.3,0.5
             pretrain_each_seed: Give each seed its own pretraining, instead of sharing the first one's.
         """
-        api.prepare_process(config)
         values = dict(_grid_axis(axis, config) for axis in grid)
-        from comex_fast.jobs.sweep import sweep, variants
+        with _own_process(config):
+            from comex_fast.jobs.sweep import sweep, variants
 
-        print(sweep(config, seeds, variants(config, ablation, values), pretrain_each_seed))
+            print(sweep(config, seeds, variants(config, ablation, values), pretrain_each_seed))
 
     _parse(run, "sweep", arguments)
 
@@ -146,11 +152,11 @@ def export(arguments: list[str]) -> None:
 def pretrain(arguments: list[str]) -> None:
     """Pretraining, with the flags of the official main_pretrain.py."""
     config, checkpoint = official_cli.parse("pretrain", arguments)
-    api.prepare_process(config)
-    from comex_fast.jobs.export import export_official
-    from comex_fast.jobs.train import train
+    with _own_process(config):
+        from comex_fast.jobs.export import export_official
+        from comex_fast.jobs.train import train
 
-    train(config, only_pretrain=True)
+        train(config, only_pretrain=True)
     if os.environ.get("RANK", "0") == "0":
         export_official(config.run_folder, checkpoint)
 
@@ -158,8 +164,27 @@ def pretrain(arguments: list[str]) -> None:
 def discover(arguments: list[str]) -> None:
     """Discovery, with the flags of the official main_discover.py."""
     config, _ = official_cli.parse("discover", arguments)
-    if metrics := api.train(config):
-        print(results_table(metrics))
+    with _own_process(config):
+        if metrics := api.train(config):
+            print(results_table(metrics))
+
+
+def cache(arguments: list[str]) -> None:
+    """Show the size of the feature store and the file indexes, or clear them."""
+
+    def run(cache_dir: Path = Path(Execution.cache_dir), clear: bool = False) -> None:
+        """Show what the cache holds.
+
+        Args:
+            clear: Empty it first. No run is harmed, but the next one reads and encodes its images again.
+        """
+        from comex_fast.jobs.cache import clear_cache, describe_cache
+
+        if clear:
+            clear_cache(cache_dir.expanduser())
+        print(describe_cache(cache_dir.expanduser()))
+
+    _parse(run, "cache", arguments)
 
 
 def prepare(arguments: list[str]) -> None:
@@ -191,17 +216,17 @@ def doctor(arguments: list[str]) -> None:
 
     def run(device: str = "auto") -> None:
         """Print the environment and check each fast path. The exit status is 1 if one fails."""
-        api.prepare_process(preset(device=device, backend="triton"))
-        from comex_fast.jobs.doctor import examine
+        with _own_process(preset(device=device, backend="triton")):
+            from comex_fast.jobs.doctor import examine
 
-        examine(device)
+            examine(device)
 
     _parse(run, "doctor", arguments)
 
 
 COMMANDS = {
     command.__name__: command
-    for command in (train, evaluate, predict, report, sweep, export, prepare, doctor, pretrain, discover)
+    for command in (train, evaluate, predict, report, sweep, export, prepare, cache, doctor, pretrain, discover)
 }
 
 
@@ -214,7 +239,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger = logging.getLogger("comex_fast")
     logger.setLevel(logging.INFO)
     logger.handlers = [logging.StreamHandler()]
-    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns above this, and refuses twice as many.
+    Image.MAX_IMAGE_PIXELS = limits.MAX_PIXELS // 2  # Pillow warns above this, and refuses twice as many.
     try:
         if name not in COMMANDS:
             raise InputError(f"there is no command {name!r}; choose from {', '.join(COMMANDS)}")
@@ -230,6 +255,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _fail(error, 1 if error.errno == errno.ENOSPC else 2)
     return 0
+
+
+@contextmanager
+def _own_process(config: Config) -> Iterator[None]:
+    """Check the settings, and tune this process for training on them."""
+    limits.check(config)
+    with api.interpreting_where_asked(config):
+        from comex_fast.machine.process import keep_freed_memory
+        from comex_fast.machine.runtime import find_device
+
+        if find_device(config.execution.device).type == "cpu":
+            keep_freed_memory()
+        yield
 
 
 def _defaults(arguments: list[str]) -> Config:

@@ -1,6 +1,7 @@
 """Every setting, in groups. Names are unique across the groups, so flags and overrides need no prefix."""
 
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from comex_fast.errors import InputError
@@ -11,6 +12,8 @@ LARGE_VIEWS = 2
 """The first two views give the targets. Any further ones are small crops, which only predict."""
 RESIDENT_SIZE = 64
 """Data sets with images up to this size live on the device whole."""
+DATASET, MODULE = "<dataset>", "<module>"
+"""In the settings, these stand for what a Python caller passed. A module's class name follows its mark."""
 
 
 class Classes(NamedTuple):
@@ -213,7 +216,7 @@ class Execution:
     cache_gb: float | None = None
     """Memory for decoded novel images, where the loader keeps them. None: a third of that memory."""
     cache_dir: str = "~/.cache/comex-fast"
-    """Where file indexes and frozen features are kept."""
+    """Where file indexes and the feature store are kept. `comex-fast cache` shows their size."""
     checkpoint_minutes: float = 10.0
     """The longest time between checkpoints."""
     log_every: int = 50
@@ -269,6 +272,10 @@ class Config:
     @property
     def surveys(self) -> bool:
         return self.objective.survey or self.data.num_novel_classes == "auto"
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.execution.cache_dir).expanduser()
 
     @property
     def run_folder(self) -> str:

@@ -1,5 +1,6 @@
 """The failures that the command line reports as a message, without a traceback."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
@@ -26,3 +27,9 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise InputError(f'{module} cannot be imported ({error}); run: pip install "comex-fast[{extra}]"') from error
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    """The first few, for a message."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -13,6 +13,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import comex_fast
+from comex_fast.features import sources
 from comex_kernels.backends import HAS_TRITON
 from helpers import album_config, write_album
 
@@ -34,6 +35,19 @@ def no_stale_log_handler():
     """The command line's handler writes to a stream that pytest closes after each test."""
     yield
     logging.getLogger("comex_fast").handlers.clear()
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The path of each picture that is encoded for the feature store, once for each time that it is decoded."""
+    paths, encode = [], sources.StoredFeatures._encode
+
+    def recording(self, images, views):
+        paths.extend(images.paths)
+        return encode(self, images, views)
+
+    monkeypatch.setattr(sources.StoredFeatures, "_encode", recording)
+    return paths
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import csv
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from safetensors.torch import load_file
 
 from comex_fast import preset
 from comex_fast.config import flag
+from comex_fast.jobs.parts import new_model, open_feed, read_task
+from comex_fast.machine.process import started
+from comex_fast.training.trainer import Trainer
 
 PROGRAM = [sys.executable, "-m", "comex_fast"]
 TINY = {
@@ -34,6 +38,14 @@ TINY = {
 def tiny(out, **settings):
     """The digits, five steps to an epoch of discovery."""
     return preset("digits", **TINY | {"out": out, "report": False} | settings)
+
+
+@contextmanager
+def trainer_for(config):
+    """An untrained run's trainer and task."""
+    with started(config.execution) as machine:
+        (task, _), model = read_task(config, machine), new_model(config, machine)
+        yield Trainer(config, machine, model, open_feed(task, model, config, machine)), task
 
 
 def tiny_flags(out, **settings):

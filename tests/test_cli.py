@@ -52,7 +52,7 @@ from helpers import photo
         ("--labelled known --unlabelled nowhere", "nowhere is not a folder"),
         ("--labelled known --unlabelled empty", "needs at least 2 readable images"),
         ("--labelled known --unlabelled known", "beside 1 labelled"),
-        ("--labelled known --unlabelled phone", "HEIC is not supported"),
+        ("--labelled known --unlabelled phone", "raw files are not supported"),
         ("--labelled known --unlabelled pile --num-novel-classes 3", "more than the 2 unlabelled images"),
         ("--labelled known --unlabelled pile --num-base-classes 2", "but known has 1"),
         ("--labelled known --unlabelled pile --truth known", "labels none of the files"),
@@ -64,7 +64,7 @@ def test_bad_input(arguments, words, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").write_text("mine")
     (tmp_path / "empty").mkdir()
-    for name in "known/cat/a.png", "known/report.html", "pile/b.png", "pile/c.png", "phone/d.HEIC":
+    for name in "known/cat/a.png", "known/report.html", "pile/b.png", "pile/c.png", "phone/d.DNG":
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         photo(0, (8, 8)).save(tmp_path / name, "png") if name.endswith("png") else (tmp_path / name).touch()
     assert main(arguments.split()) == 2

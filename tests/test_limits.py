@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import comex_fast
 from comex_fast import InputError
@@ -48,6 +49,23 @@ def test_a_picture_past_the_pixel_limit_is_skipped_without_decoding(tmp_path):
     run = capped(tiny_flags(tmp_path / "run", preset="digits", data_dir=data, num_base_classes=2, num_novel_classes=2))
     (skipped,) = read_rows(tmp_path / "run/skipped.csv")
     assert run.returncode == 0 and "exceeds limit of 400000000 pixels" in skipped["reason"]
+
+
+@linux_only
+def test_200_megapixels_with_little_memory_are_decoded_small_or_skipped_by_name(tmp_path):
+    Image.new("L", (16_320, 12_240), 90).save(tmp_path / "sensor.jpg")
+    (tmp_path / "scan.png").write_bytes(black_png(16_320, 12_240))
+    program = """
+import resource, sys
+from PIL import Image
+from comex_fast.data.pictures import least_side, read_picture, why_unreadable
+Image.MAX_IMAGE_PIXELS = None
+used = next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith("VmData"))
+resource.setrlimit(resource.RLIMIT_DATA, (used + 150_000_000,) * 2)
+print(read_picture("sensor.jpg", least_side(112)).size, why_unreadable("scan.png"))
+"""
+    run = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert run.stdout == "(510, 383) its 16320 x 12240 pixels do not fit in memory\n", run.stderr
 
 
 @linux_only

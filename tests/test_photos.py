@@ -5,9 +5,12 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
+from torch import nn
 
 import comex_fast
 from comex_fast import InputError
@@ -38,6 +41,40 @@ def test_it_finds_unequal_new_classes_and_labels_the_known_images(album):
     assert metrics["unlabelled"] == {"all": 100, "old": 100, "new": 100} and metrics["task_agnostic"]["base"] == 100
     assert metrics["novel_classes"] == description["settings"]["num_novel_classes"] == 3
     assert description["requested"] == {"num_base_classes": None, "num_novel_classes": "auto"}
+
+
+def stripes(angle, rng):
+    """Only the direction of its stripes tells its class. Their colours, width and phase are random."""
+    across, down = np.meshgrid(np.arange(32), np.arange(32))
+    wave = np.sin((across * np.cos(angle) + down * np.sin(angle)) * rng.uniform(0.7, 1.1) + rng.uniform(0, 7))
+    pixels = rng.uniform(60, 195, 3) + rng.uniform(25, 55) * wave[..., None] + rng.normal(0, 4, (32, 32, 3))
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+class Slopes(nn.Module):
+    """How steeply the picture changes in each of twelve directions."""
+
+    def forward(self, images):
+        down, across = torch.gradient(images.mean(1), dim=(1, 2))
+        angles = torch.arange(12)[:, None, None, None] * torch.pi / 12
+        return (across * angles.cos() + down * angles.sin()).square().mean((2, 3)).T
+
+
+def test_classes_that_no_colour_separates_are_found_only_with_an_encoder_that_sees_them(tmp_path):
+    rng = np.random.default_rng(0)
+    for folder, counts in ("known", [20, 20]), ("pile", [10, 10, 40, 25]):
+        for number, count in enumerate(counts):
+            (tmp_path / folder / str(number)).mkdir(parents=True)
+            for _ in range(count):
+                stripes(number * np.pi / 4, rng).save(tmp_path / folder / f"{number}/{rng.integers(10**9)}.png")
+
+    def accuracy(encoder, out):
+        settings = {"truth": tmp_path / "pile", "image_size": 32, "flip_prob": 0.0, "num_novel_classes": 2}
+        config = album_config(tmp_path, "unused", tmp_path / out, **settings)
+        return comex_fast.train(config, encoder=encoder)["unlabelled"]["all"]
+
+    assert accuracy(Slopes(), "slopes") == 100
+    assert accuracy(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), "colours") < 55
 
 
 def test_photos_cache_one_augmented_view_unless_told_otherwise():

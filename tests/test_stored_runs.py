@@ -1,6 +1,7 @@
 """A run folder of every format must open whole in every later version. Never rewrite those in tests/runs/."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from sklearn.datasets import load_digits
 import comex_fast
 from comex_fast.cli import main
 from comex_fast.runs.folder import FORMAT, RunFolder
-from helpers import assert_same_weights, read_rows
+from helpers import assert_same_weights, read_rows, tiny
 
 STORED = Path(__file__).parent / "runs"
 
@@ -43,7 +44,7 @@ def test_it_predicts_and_exports(stored, run):
     path, expected = next(iter(answers(stored).items()))
     pixels = np.delete(load_digits().images, np.s_[4::5], 0)[int(Path(path).stem)] * (255 / 16)
     (answer,) = comex_fast.load(run).predict(Image.fromarray(pixels.round().astype(np.uint8)))
-    assert tuple(answer) == pytest.approx(expected, abs=0.05)
+    assert tuple(answer) == pytest.approx(expected, abs=1e-3)
     assert main(["export", str(run), "--format", "official", "--out", str(run / "run.cp")]) == 0
 
 
@@ -51,3 +52,14 @@ def test_it_resumes_from_its_checkpoint_in_the_middle_of_discovery(stored, run):
     (run / "model.safetensors").unlink()
     comex_fast.train(RunFolder(run).read_config(requested=True).with_settings(out=run))
     assert_same_weights(run, stored, tolerance=1e-3)
+
+
+def test_a_program_written_for_the_first_release_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert runpy.run_path(str(STORED / "first_release_program.py"))["finished"]
+
+
+def test_the_losses_follow_the_curve_that_the_first_release_gave(tmp_path):
+    comex_fast.train(tiny(tmp_path, pretrain_epochs=3, epochs=6, warmup_epochs=2, log_every=1, jitter_prob=0.5))
+    losses = [json.loads(line)["loss"] for line in (tmp_path / "log.jsonl").read_text().splitlines()]
+    assert losses == pytest.approx(json.loads((STORED / "loss_curve.json").read_text()), rel=2e-3)

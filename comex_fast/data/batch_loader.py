@@ -16,8 +16,8 @@ from comex_fast.data.crops import Crops, pixel_boxes
 from comex_fast.data.decoders import Decoder
 from comex_fast.data.file_reader import FileReader
 from comex_fast.data.loader import DecodingLoader, upload
-from comex_fast.data.pictures import Kind, complete_format
 from comex_fast.data.prefetch import prefetched
+from comex_fast.data.probing import Kind, complete_format
 from comex_fast.data.torch_loader import cut_views
 from comex_fast.data.turns import waiting
 from comex_kernels import Backend, resized_crops
@@ -32,6 +32,10 @@ class BatchLoader(DecodingLoader[Tensor]):
     def __init__(self, *args: Any, decoder: Decoder, backend: Backend) -> None:
         super().__init__(*args)
         self.decoder, self.backend = decoder, backend
+        self.is_for_decoder = self.images.kinds == Kind.PLAIN
+        if self.device.type == "cpu":  # Pillow decodes a large JPEG at a reduced scale, which is faster.
+            self.is_for_decoder &= (self.decoded_sizes == self.sizes).all(1)
+        self.decoded_sizes[self.is_for_decoder] = self.sizes[self.is_for_decoder]
         self.refused: set[int] = set()
         """Rows whose files the decoder failed on, and that Pillow reads from then on."""
         self.reader = FileReader(self.pool, self.workers)
@@ -43,7 +47,7 @@ class BatchLoader(DecodingLoader[Tensor]):
     def keep(self, rows: np.ndarray) -> None:
         """They share one block of memory. Torch would round up a block for each picture, by a quarter in all."""
         rows, self.kept = self.fitting(rows), {}
-        widths, heights = self.sizes[rows].T.tolist()
+        widths, heights = self.decoded_sizes[rows].T.tolist()
         lengths = [3 * width * height for width, height in zip(widths, heights, strict=True)]
         block = torch.empty(sum(lengths), dtype=torch.uint8, device=self.device)
         self._finish()  # The loading streams fill it, and this one may still be using that memory.
@@ -67,7 +71,7 @@ class BatchLoader(DecodingLoader[Tensor]):
 
     def _parts(self, rows: np.ndarray) -> list[np.ndarray]:
         """Runs of positions in `rows` whose pictures are few enough to hold at once."""
-        pixels = self.sizes[rows].astype(np.int64).prod(1)
+        pixels = self.decoded_sizes[rows].astype(np.int64).prod(1)
         part_numbers = (np.cumsum(pixels) - pixels) // _PIXELS_AT_ONCE
         return np.split(np.arange(len(rows)), np.flatnonzero(np.diff(part_numbers)) + 1)
 
@@ -96,7 +100,7 @@ class BatchLoader(DecodingLoader[Tensor]):
         """Each row as uint8 [3, H, W] on the device: kept, from the decoder, or else from Pillow."""
         wanted = rows.tolist()
         pictures = {row: self.kept[row] for row in wanted if row in self.kept}
-        plain = rows[self.images.kinds[rows] == Kind.PLAIN].tolist()
+        plain = rows[self.is_for_decoder[rows]].tolist()
         files = self._read_files([row for row in plain if row not in pictures and row not in self.refused])
         for row, picture in zip(files, self.decoder.decode_each(list(files.values())), strict=True):
             if picture is None:

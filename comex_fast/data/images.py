@@ -1,48 +1,83 @@
 """A numbered collection of pictures, in files or in memory."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from PIL import Image
 
-from comex_fast.data.pictures import Kind, read_picture
+from comex_fast.data.pictures import read_picture, upright_rgb
+from comex_fast.data.probing import Kind, digest_of, file_digest
+
+Fetch = Callable[[], Image.Image]
+Named = tuple[str, int]
+"""A picture's file name and digest."""
 
 
 @dataclass(frozen=True)
 class Images:
     paths: list[str]
-    """For pictures in memory these are only names."""
+    """For pictures that are not files, these are only names."""
     sizes: np.ndarray
     """[n, 2]: upright width and height."""
     kinds: np.ndarray
-    """[n]: each file's `pictures.Kind`."""
+    """[n]: each picture's `Kind`."""
+    digests: np.ndarray
+    """[n] int64: each picture's identity, which follows from its content alone."""
     pixels: np.ndarray | None = None
-    """[n, height, width, 3] uint8, where there are no files."""
+    """[n, height, width, 3] uint8, for a data set that is one array."""
+    fetches: list[Fetch | None] | None = None
+    """How to get each picture that the caller holds. A file has None."""
 
     @classmethod
     def in_memory(cls, names: list[str], pixels: np.ndarray) -> Self:
         count, height, width, _ = pixels.shape
-        return cls(names, np.tile([width, height], (count, 1)), np.full(count, Kind.UNUSUAL), pixels)
+        digests = np.array([pixel_digest(picture) for picture in pixels], np.int64)
+        return cls(names, np.tile([width, height], (count, 1)), np.full(count, Kind.UNUSUAL), digests, pixels)
+
+    @classmethod
+    def holding(cls, pictures: Sequence[Image.Image]) -> Self:
+        """Upright pictures that are used once, and so need neither names nor identities."""
+        count, sizes = len(pictures), np.array([picture.size for picture in pictures])
+        fetches: list[Fetch | None] = [picture.copy for picture in pictures]
+        return cls([""] * count, sizes, np.full(count, Kind.UNUSUAL), np.zeros(count, np.int64), fetches=fetches)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         pixels = [part.pixels for part in parts if part.pixels is not None]
+        fetches = None
+        if any(part.fetches for part in parts):
+            fetches = [fetch for part in parts for fetch in part.fetches or [None] * len(part)]
         return cls(
             [path for part in parts for path in part.paths],
             np.concatenate([part.sizes for part in parts]),
             np.concatenate([part.kinds for part in parts]),
+            np.concatenate([part.digests for part in parts]),
             np.concatenate(pixels) if pixels else None,
+            fetches,
         )
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def take(self, rows: np.ndarray) -> Self:
-        pixels = None if self.pixels is None else self.pixels[rows]
-        return type(self)([self.paths[row] for row in rows.tolist()], self.sizes[rows], self.kinds[rows], pixels)
+        return type(self)(
+            [self.paths[row] for row in rows.tolist()],
+            self.sizes[rows],
+            self.kinds[rows],
+            self.digests[rows],
+            None if self.pixels is None else self.pixels[rows],
+            None if self.fetches is None else [self.fetches[row] for row in rows.tolist()],
+        )
+
+    def leaving_out(self, pictures: Collection[Named]) -> Self:
+        """With these pictures counted as damaged."""
+        if not pictures:
+            return self
+        is_left_out = [self.named(row) in pictures for row in range(len(self))]
+        return replace(self, kinds=np.where(is_left_out, Kind.DAMAGED, self.kinds))
 
     def readable(self, damaged: list[str], limit: int | None = None) -> Self:
         """The first pictures that can be read. The paths of all that cannot are added to `damaged`."""
@@ -52,5 +87,27 @@ class Images:
     def file_name(self, row: int) -> str:
         return self.paths[row].rpartition(os.sep)[2]
 
-    def read(self, row: int) -> Image.Image:
-        return read_picture(self.paths[row]) if self.pixels is None else Image.fromarray(self.pixels[row])
+    def named(self, row: int) -> Named:
+        return self.file_name(row), int(self.digests[row])
+
+    def is_file(self, row: int) -> bool:
+        return self.pixels is None and not (self.fetches and self.fetches[row])
+
+    def has_changed(self, row: int) -> bool:
+        """Whether its file is no longer the one that was indexed."""
+        try:
+            return self.is_file(row) and file_digest(self.paths[row]) != self.digests[row]
+        except OSError:
+            return True
+
+    def read(self, row: int, least: int | None = None) -> Image.Image:
+        """In upright RGB, and reduced to a shorter side of no less than `least`."""
+        if self.pixels is not None:
+            return upright_rgb(Image.fromarray(self.pixels[row]), least)
+        if self.fetches and (fetch := self.fetches[row]):
+            return upright_rgb(fetch(), least)
+        return read_picture(self.paths[row], least)
+
+
+def pixel_digest(pixels: np.ndarray) -> int:
+    return digest_of(repr(pixels.shape).encode() + pixels.tobytes())

@@ -1,9 +1,9 @@
-"""Lists a folder's pictures with their sizes, and remembers the list until the folder changes."""
+"""Lists pictures with their sizes and identities, and remembers those for as long as each file is unchanged."""
 
 import hashlib
-import io
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -11,88 +11,114 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from comex_fast.bars import chore
+from comex_fast.data.file_names import is_listed_file, is_listed_folder
 from comex_fast.data.images import Images
-from comex_fast.data.pictures import Kind, is_picture_name, probe
+from comex_fast.data.probing import Kind, file_digest, probe
 from comex_fast.files import write_cache
 
 _READING_THREADS = 8
+# A file's record: four numbers that change when it does, and then what reading it showed.
+_STAMP, _SIZE, _KIND, _DIGEST, _COLUMNS = slice(0, 4), slice(4, 6), 6, 7, 8
 
 
 def walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
-    """Each visible folder at any depth, with its pictures' paths, in sorted order. Links are followed once."""
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    """Each listed folder at any depth, with its listed files' paths, in sorted order. Links are followed once.
+
+    A folder that cannot be read comes last, as if it were a file, so that it is reported with the damaged ones.
+    """
+    seen, refusals = set(), list[OSError]()
+    for parent, folders, names in os.walk(folder, onerror=refusals.append, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(filter(is_visible, folders))
-        yield parent, [parent + os.sep + name for name in sorted(filter(is_picture_name, names))]
-
-
-def is_visible(folder_name: str) -> bool:
-    """False for the folders that operating systems, archivers and notebooks leave behind."""
-    return not folder_name.startswith(".") and folder_name not in ("__MACOSX", "@eaDir")
+        folders[:] = sorted(filter(is_listed_folder, folders))
+        yield parent, [parent + os.sep + name for name in sorted(filter(is_listed_file, names))]
+    if refusals:
+        yield str(folder), [os.fspath(error.filename) for error in refusals]
 
 
 def class_folders(folder: Path) -> list[str]:
     if not folder.is_dir():
         return []
-    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and is_visible(entry.name))
+    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and is_listed_folder(entry.name))
 
 
 def index_folder(folder: Path, cache_dir: Path) -> Images:
     """Every picture under `folder`, damaged ones included."""
-    folder = folder.absolute()
-    cache = cache_dir / "index" / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.safetensors"
-    stored = _read_if_current(cache)
-    if stored is None:
-        stored = _scan(folder)
-        write_cache(cache, safetensors.numpy.save(stored))
-    paths, facts = _unpack(stored["paths"]), stored["facts"].copy()
-    # Mending a file in place does not change its folder's time.
-    for row in np.flatnonzero(facts[:, 2] == Kind.DAMAGED):
-        facts[row] = probe(paths[row])
-    return Images(paths, facts[:, :2], facts[:, 2])
+    return index_files([path for _, paths in walk(folder.absolute()) for path in paths], cache_dir)
 
 
-def _scan(folder: Path) -> dict[str, np.ndarray]:
-    listing = dict(walk(folder))
-    times = _times(list(listing))
-    paths = [path for pictures in listing.values() for path in pictures]
-    # Threads hide a cold or remote disk's latency. Parsing headers in them would only fight over the GIL.
-    with ThreadPoolExecutor(_READING_THREADS) as pool:
-        pool.map(_read_ahead, (paths[start::_READING_THREADS] for start in range(_READING_THREADS)))
-    facts = np.array([probe(path) for path in paths], np.int32).reshape(-1, 3)
-    return {"folders": _pack(list(listing)), "times": times, "paths": _pack(paths), "facts": facts}
+def index_files(paths: Sequence[str], cache_dir: Path) -> Images:
+    """These absolute paths, in their order."""
+    rows_in: dict[str, list[int]] = defaultdict(list)
+    for row, path in enumerate(paths):
+        rows_in[path.rpartition(os.sep)[0]].append(row)
+    records = np.zeros((len(paths), _COLUMNS), np.int64)
+    for folder, rows in rows_in.items():
+        cache = index_place(cache_dir) / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.2.safetensors"
+        records[rows] = _records([paths[row] for row in rows], cache)
+    sizes, kinds = records[:, _SIZE].astype(np.int32), records[:, _KIND].astype(np.int32)
+    return Images(list(paths), sizes, kinds, records[:, _DIGEST].copy())
 
 
-def _read_ahead(paths: list[str]) -> None:
-    """Bring each file's first and last bytes into the system's cache."""
-    for path in paths:
-        with suppress(OSError), io.FileIO(path) as file:
-            file.read(1)
-            file.seek(-1, os.SEEK_END)
-            file.read(1)
+def index_place(cache_dir: Path) -> Path:
+    return cache_dir / "index"
 
 
-def _read_if_current(cache: Path) -> dict[str, np.ndarray] | None:
-    with suppress(OSError, safetensors.SafetensorError):
+def _records(paths: list[str], cache: Path) -> np.ndarray:
+    """[n, _COLUMNS] for files of one folder. Only new, changed and damaged files are read."""
+    stored_paths, stored = _read_cache(cache)
+    place_of = {path: place for place, path in enumerate(stored_paths)}
+    blank = np.zeros((1, _COLUMNS), np.int64)
+    before = np.concatenate([stored, blank])[[place_of.get(path, -1) for path in paths]]
+
+    records = before.copy()
+    records[:, _STAMP] = [_stamp(path) for path in paths]
+    has_changed = (records[:, _STAMP] != before[:, _STAMP]).any(1)
+    if stale := np.flatnonzero(has_changed | (records[:, _KIND] == Kind.DAMAGED)).tolist():
+        with ThreadPoolExecutor(_READING_THREADS) as pool:
+            examined = pool.map(_examine, [paths[row] for row in stale])
+            records[stale, _SIZE.start :] = list(chore(examined, "indexing", len(stale), unit="img"))
+    if not np.array_equal(records, before):
+        others = [path for path in place_of.keys() - set(paths) if os.path.lexists(path)]
+        _write_cache(cache, paths + others, np.concatenate([records, stored[[place_of[path] for path in others]]]))
+    return records
+
+
+def _stamp(path: str) -> tuple[int, int, int, int]:
+    """Copying a file can restore its mtime, but never its ctime. On Windows, only the mtime moves."""
+    try:
+        stat = os.stat(path)  # noqa: PTH116 (a hot path)
+    except OSError:
+        return 0, 0, 0, 0
+    return stat.st_size, stat.st_mtime_ns % 2**63, stat.st_ctime_ns % 2**63, stat.st_ino % 2**63
+
+
+def _examine(path: str) -> tuple[int, int, int, int]:
+    width, height, kind = probe(path)
+    if kind != Kind.DAMAGED:
+        with suppress(OSError):
+            return width, height, kind, file_digest(path)
+    return 0, 0, Kind.DAMAGED, 0
+
+
+def _read_cache(cache: Path) -> tuple[list[str], np.ndarray]:
+    try:
         stored = safetensors.numpy.load(cache.read_bytes())
-        if np.array_equal(_times(_unpack(stored["folders"])), stored["times"]):
-            return stored
-    return None
+    except (OSError, safetensors.SafetensorError):
+        return [], np.zeros((0, _COLUMNS), np.int64)
+    return unpack_names(stored["paths"]), stored["records"]
 
 
-def _times(folders: list[str]) -> np.ndarray:
-    # Unpacking an archive restores a folder's mtime but never its ctime; on Windows only mtime moves.
-    stats = [Path(folder).stat() for folder in folders]
-    return np.array([(stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats], np.int64)
+def _write_cache(cache: Path, paths: list[str], records: np.ndarray) -> None:
+    write_cache(cache, safetensors.numpy.save({"paths": pack_names(paths), "records": records}))
 
 
-def _pack(paths: list[str]) -> np.ndarray:
-    return np.frombuffer(os.fsencode("".join(path + "\0" for path in paths)), np.uint8)
+def pack_names(names: list[str]) -> np.ndarray:
+    return np.frombuffer(os.fsencode("".join(name + "\0" for name in names)), np.uint8)
 
 
-def _unpack(packed: np.ndarray) -> list[str]:
+def unpack_names(packed: np.ndarray) -> list[str]:
     return os.fsdecode(packed.tobytes()).split("\0")[:-1]

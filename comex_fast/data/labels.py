@@ -10,10 +10,11 @@ import numpy as np
 
 from comex_fast.bars import chore
 from comex_fast.csv_input import one_spelling, read_table
+from comex_fast.data.file_names import is_listed_file
 from comex_fast.data.images import Images
-from comex_fast.data.index import class_folders, index_folder
-from comex_fast.data.pictures import is_picture_name, probe
-from comex_fast.errors import InputError
+from comex_fast.data.index import class_folders, index_files, index_folder
+from comex_fast.data.probing import Kind
+from comex_fast.errors import InputError, some_of
 
 logger = logging.getLogger(__name__)
 _PATH = ("path", "file", "filename", "filepath", "image", "imagepath", "imagename", "photo")
@@ -24,18 +25,38 @@ def read_labelled(source: str, option: str, cache_dir: Path) -> dict[str, Images
     """Each class's pictures, damaged ones included. Classes and pictures are in sorted order."""
     path = Path(source).expanduser().absolute()
     if path.is_dir():
-        return _from_folders(path, option, cache_dir)
-    if not path.exists():
+        classes = _from_folders(path, option, cache_dir)
+    elif path.exists():
+        classes = {name: index_files(sorted(paths), cache_dir) for name, paths in sorted(_from_table(path).items())}
+    else:
         raise InputError(f"{option} {source} is neither a folder nor a CSV file: it does not exist")
-    return {name: _probed(sorted(paths)) for name, paths in sorted(_from_table(path).items())}
+    check_one_label_each(classes)
+    return classes
+
+
+def check_one_label_each(classes: dict[str, Images]) -> None:
+    """Refuse a file that links lead to from two classes. Copies are only named, as real data sets have some."""
+    first_seen: dict[int, tuple[str, str]] = {}
+    copies = []
+    for name, images in classes.items():
+        for row in np.flatnonzero(images.kinds != Kind.DAMAGED).tolist():
+            path = images.paths[row]
+            earlier_name, earlier_path = first_seen.setdefault(int(images.digests[row]), (name, path))
+            if earlier_name == name or not images.is_file(row):
+                continue
+            if os.path.lexists(earlier_path) and Path(path).samefile(earlier_path):
+                raise InputError(f"one file has two labels: {earlier_path} is {earlier_name!r}, and {path} is {name!r}")
+            copies.append(f"{earlier_path} and {path}")
+    if copies:
+        logger.warning("Equal pictures have different labels: %s", some_of(copies))
 
 
 def _from_folders(root: Path, option: str, cache_dir: Path) -> dict[str, Images]:
     names = class_folders(root)
     if not names:
         raise InputError(f"{option} {root} has no class folders; put each class's images in {root / '<class>'}")
-    if loose := sum(is_picture_name(entry.name) and entry.is_file() for entry in os.scandir(root)):
-        logger.warning("%d images in %s are in no class folder, so they are left out", loose, root)
+    if loose := sorted(entry.name for entry in os.scandir(root) if is_listed_file(entry.name) and entry.is_file()):
+        logger.warning("Files in %s are in no class folder, so they are left out: %s", root, some_of(loose))
     return {name: index_folder(root / name, cache_dir) for name in chore(names, "indexing", unit="class")}
 
 
@@ -63,8 +84,3 @@ def _from_table(table: Path) -> dict[str, list[str]]:
     if not classes:
         raise InputError(f"{table} has no rows below its header")
     return classes
-
-
-def _probed(paths: list[str]) -> Images:
-    facts = np.array([probe(path) for path in paths], np.int32)
-    return Images(paths, facts[:, :2], facts[:, 2])

@@ -10,15 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from comex_fast.config import Preprocessing
 from comex_fast.data.crops import Crops
 from comex_fast.data.images import Images
-from comex_fast.data.pictures import DECODING_ERRORS
+from comex_fast.data.pictures import Unreadable, least_side, reduction
 
 logger = logging.getLogger(__name__)
 Decoded = TypeVar("Decoded")
 
 
 class Loader(ABC):
+    images: Images
     sizes: np.ndarray
     """[n, 2]: the width and height that crops are drawn for."""
     damaged: set[int]
@@ -39,9 +41,17 @@ class DecodingLoader(Loader, Generic[Decoded]):
     """What the loaders that read files share: Pillow's view of a file, the damaged list and the cache."""
 
     def __init__(
-        self, images: Images, device: torch.device, interpolation: str, workers: int, prefetch: int, budget: float
+        self,
+        images: Images,
+        device: torch.device,
+        preprocessing: Preprocessing,
+        workers: int,
+        prefetch: int,
+        budget: float,
     ) -> None:
-        self.images, self.device, self.interpolation = images, device, interpolation
+        self.images, self.device, self.interpolation = images, device, preprocessing.interpolation
+        self.least_side = least_side(preprocessing.image_size)
+        self.decoded_sizes = np.ceil(images.sizes / reduction(images.sizes, self.least_side)[:, None]).astype(np.int32)
         self.sizes, self.damaged, self.prefetch = images.sizes, set(), prefetch
         self.workers, self.budget = workers, budget
         self.pool = ThreadPoolExecutor(workers)
@@ -49,8 +59,8 @@ class DecodingLoader(Loader, Generic[Decoded]):
 
     def fitting(self, rows: np.ndarray) -> np.ndarray:
         """The first rows, as many as the budget can keep."""
-        # Kept at full size: a smaller copy would be resampled twice, and the blur would mark an image as novel.
-        needed = np.cumsum(self.sizes[rows].astype(np.int64).prod(1) * 3)
+        # Kept as decoded: a smaller copy would be resampled twice, and the blur would mark an image as novel.
+        needed = np.cumsum(self.decoded_sizes[rows].astype(np.int64).prod(1) * 3)
         fitting = rows[needed <= self.budget]
         if len(fitting) < len(rows):
             logger.info(
@@ -64,8 +74,8 @@ class DecodingLoader(Loader, Generic[Decoded]):
     def read(self, row: int) -> np.ndarray:
         """Pillow's uint8 [H, W, 3]."""
         try:
-            return np.array(self.images.read(row))
-        except DECODING_ERRORS as error:
+            return np.array(self.images.read(row, self.least_side))
+        except Unreadable as error:
             if row not in self.damaged:
                 self.damaged.add(row)
                 logger.warning("Skipping %s: %s", self.images.paths[row], error)

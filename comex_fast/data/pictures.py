@@ -1,82 +1,166 @@
 """What a file means as a picture. Every loader either calls `read_picture` or is known to agree with it."""
 
-import os
-from enum import IntEnum
+import io
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+import pi_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
-# Pillow cannot read these, but a phone's photos must be listed as skipped and not vanish.
-_HEIC = (".heic", ".heif")
-EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
-# Pillow reports a malformed file through any of these.
-DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
-_SIGNATURES = {"JPEG": b"\xff\xd8", "PNG": b"\x89PNG"}
-_TRAILERS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+from comex_fast.data.file_names import is_raw_name
+from comex_fast.data.mending import JPEG_START, PNG_START, mended
+
+pi_heif.register_heif_opener()
+
+HUGE_PIXELS = 64_000_000
+"""If a picture of this size does not fit in memory, the picture is to blame and not the run's settings."""
+SMALLEST_SIDE = 320
+_OVERSAMPLING = 3
+# These are recognised under any name. Pillow's rarer formats need their own extension.
+_COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-class Kind(IntEnum):
-    DAMAGED = 0
-    PLAIN = 1
-    """A complete, upright, 8-bit RGB or grey JPEG or PNG: every decoder shows it the same way."""
-    UNUSUAL = 2
+class Unreadable(OSError):
+    """A file that gives no picture. Its text is the reason."""
 
 
-def is_picture_name(name: str) -> bool:
-    return not name.startswith(".") and name.lower().endswith(EXTENSIONS + _HEIC)
+def least_side(image_size: int) -> int:
+    """How far a picture's shorter side may shrink while it is decoded, for crops that end at `image_size` pixels."""
+    return max(_OVERSAMPLING * image_size, SMALLEST_SIDE)
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8-bit RGB, and over white where it is transparent."""
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+def reduction(sizes: np.ndarray, least: int | None) -> np.ndarray:
+    """For sizes [..., 2], the largest power of two that leaves a shorter side of `least`. None leaves all of it."""
+    # Reduced sides are rounded up. Allowing for that, a second reduction changes nothing.
+    room = (sizes.min(-1) - 1) // (least - 1) if least else np.ones(sizes.shape[:-1])
+    return 2 ** np.log2(np.maximum(room, 1)).astype(np.int64)
+
+
+def read_picture(path: str | Path, least: int | None = None) -> Image.Image:
+    """As `upright_rgb`. A JPEG is decoded at the reduced scale in the first place."""
+    return read_with_size(path, least)[0]
+
+
+def read_with_size(path: str | Path, least: int | None) -> tuple[Image.Image, tuple[int, int]]:
+    """The picture, and the upright width and height that it has at full scale."""
+    try:
+        try:
+            with open_picture(path) as image:
+                return _decode(image, least)
+        except (Unreadable, MemoryError, Image.DecompressionBombError):
+            raise
+        except Exception:
+            if not _starts_with(path, JPEG_START, PNG_START):
+                raise
+            content, exif = mended(Path(path).read_bytes())
+            return _decode(Image.open(io.BytesIO(content)), least, exif)
+    except (Unreadable, MemoryError):
+        raise
+    except UnidentifiedImageError as error:
+        raise Unreadable("it is damaged, or not an image in a known format") from error
+    except Exception as error:  # Pillow's plugins and their libraries share no narrower base class.
+        raise Unreadable(str(error).strip()) from error
+
+
+def open_picture(path: str | Path) -> Image.Image:
+    """Read only the header."""
+    path = Path(path)
+    if is_raw_name(path.name):
+        raise Unreadable("a camera's raw files are not supported; export it as JPEG")
+    if path.is_dir():
+        next(path.iterdir(), None)  # A folder is listed only if it cannot be read, and this raises the reason.
+    if path.exists() and not path.is_file():
+        raise Unreadable("it is not a regular file")
+    named = Image.registered_extensions().get(path.suffix.lower(), "")
+    # Pillow hands an EPS file to Ghostscript, which would run it.
+    return Image.open(
+        path, formats=[name for name in (*_COMMON_FORMATS, named) if name in Image.OPEN and name != "EPS"]
+    )
+
+
+def upright_rgb(image: Image.Image, least: int | None = None, exif: Image.Exif | None = None) -> Image.Image:
+    """The picture as a viewer shows it: upright, in 8-bit RGB, and over white where it is transparent.
+
+    It is shrunk by the `reduction` that `least` allows.
+    """
+    has_16_bit_colour = image.mode.startswith(("RGB", "LA")) and ";16" in str(getattr(image, "tile", ""))
+    image.load()  # A TIFF file turns itself upright here.
+    turn = _TO_UPRIGHT.get(orientation(image, exif))
+    if image.mode.startswith(("I", "F")):
+        image = _grey_in_8_bits(np.asarray(image))
+    elif has_16_bit_colour and image.format != "BMP":  # A 16-bit BMP has that many for the whole pixel.
+        _check_16_bit_levels(256 * int(np.asarray(image.convert("RGB")).max()))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if (factor := int(reduction(np.array(image.size), least))) > 1:
+        image = image.reduce(factor)
+    return image if turn is None else image.transpose(turn)
 
 
-def read_picture(path: str | Path) -> Image.Image:
-    with Image.open(path) as image:
-        return upright_rgb(image)
-
-
-def probe(path: str) -> tuple[int, int, Kind]:
-    """A file's upright width and height, and its kind. A plain file is judged by its header and last bytes."""
-    try:
-        with open(path, "rb") as file, Image.open(file) as image:  # noqa: PTH123 (a hot path)
-            trailer = _TRAILERS.get(image.format or "")
-            if trailer and _is_plain(image):
-                file.seek(-len(trailer), os.SEEK_END)
-                if file.read() == trailer:
-                    return *image.size, Kind.PLAIN
-        return *read_picture(path).size, Kind.UNUSUAL
-    except DECODING_ERRORS:
-        return 0, 0, Kind.DAMAGED
-
-
-def complete_format(content: np.ndarray) -> str | None:
-    """JPEG or PNG, if these bytes begin and end as one does."""
-    head, tail = content[:8].tobytes(), content[-8:].tobytes()
-    for name, trailer in _TRAILERS.items():
-        if head.startswith(_SIGNATURES[name]) and tail.endswith(trailer):
-            return name
-    return None
+def orientation(image: Image.Image, exif: Image.Exif | None = None) -> int:
+    """EXIF's number, from 1 for upright to 8. Metadata that cannot be read costs no picture."""
+    with suppress(Exception):
+        return int((image.getexif() if exif is None else exif)[ExifTags.Base.Orientation])
+    return 1
 
 
 def why_unreadable(path: str) -> str:
     try:
-        read_picture(path)
-    except DECODING_ERRORS as error:
-        return "HEIC is not supported; export it as JPEG" if path.lower().endswith(_HEIC) else str(error)
+        read_picture(path, SMALLEST_SIDE)
+    except Unreadable as error:
+        return str(error)
     return "it could not be read while the run loaded it"
 
 
-def _is_plain(image: ImageFile.ImageFile) -> bool:
-    if image.mode not in ("RGB", "L") or image.has_transparency_data:
-        return False
-    if image.format == "PNG":  # 16-bit colour also has mode RGB, and asking a PNG for its EXIF decodes it.
-        return image.tile[0].args == image.mode and "exif" not in image.info
-    return image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+def _decode(
+    image: Image.Image, least: int | None, exif: Image.Exif | None = None
+) -> tuple[Image.Image, tuple[int, int]]:
+    width, height = image.size
+    if isinstance(image, JpegImageFile):
+        factor = int(reduction(np.array(image.size), least))
+        image.draft(None, (width // factor, height // factor))
+    try:
+        picture = upright_rgb(image, least, exif)
+    except MemoryError:
+        if width * height < HUGE_PIXELS:
+            raise
+        raise Unreadable(f"its {width} x {height} pixels do not fit in memory") from None
+    picture.info = {}  # Its orientation has been applied.
+    was_turned = (picture.width > picture.height) != (width > height)
+    return picture, (height, width) if was_turned else (width, height)
+
+
+def _grey_in_8_bits(levels: np.ndarray) -> Image.Image:
+    low, high = levels.min(), levels.max()
+    if levels.dtype.kind != "f" and low >= 0 and high < 2**16:
+        _check_16_bit_levels(int(high))
+        return Image.fromarray((levels >> 8).astype(np.uint8))
+    if levels.dtype.kind == "f" and low >= -0.01 and (high <= 1.01 or 16 <= high <= 255.5):
+        scale = 255 if high <= 1.01 else 1
+        return Image.fromarray((levels * scale).round().clip(0, 255).astype(np.uint8))
+    raise Unreadable(f"its levels run from {low:g} to {high:g}, so white is unknown; save it with 8 bits")
+
+
+def _check_16_bit_levels(highest: int) -> None:
+    """A guess at each picture's own depth would make a dark picture as bright as a light one."""
+    if 0 < highest < 2**12:
+        raise Unreadable("it has at most 12 bits stored in 16, and would look black; save it with 8 bits or all 16")
+
+
+def _starts_with(path: str | Path, *signatures: bytes) -> bool:
+    with suppress(OSError), Path(path).open("rb") as file:
+        return file.read(8).startswith(signatures)
+    return False

@@ -18,7 +18,8 @@ _CHUNK = 512
 class ResidentLoader(Loader):
     def __init__(self, decoder: DecodingLoader, size: int) -> None:
         """Take every picture's central square from `decoder`, at `size` pixels."""
-        images, self.device = decoder.images, decoder.device
+        self.images = images = decoder.images
+        self.device = decoder.device
         self.sizes, self.damaged, self.prefetch = np.full_like(images.sizes, size), decoder.damaged, 0
         if images.pixels is not None and images.pixels.shape[1:3] == (size, size):
             self.pixels = upload(images.pixels.transpose(0, 3, 1, 2), self.device)

@@ -1,7 +1,7 @@
 """The benchmark data sets, read class by class and split into base and novel."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -10,11 +10,12 @@ import numpy as np
 
 from comex_fast.bars import chore
 from comex_fast.config import Data
-from comex_fast.data.images import Images
+from comex_fast.data.file_names import is_picture_name
+from comex_fast.data.images import Images, Named
 from comex_fast.data.index import class_folders, index_folder
-from comex_fast.data.pictures import is_picture_name
+from comex_fast.data.labels import check_one_label_each
 from comex_fast.data.task import Task, Truth
-from comex_fast.errors import InputError
+from comex_fast.errors import InputError, some_of
 
 _CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
 
@@ -27,7 +28,7 @@ class Source:
     test: Callable[[str], Images]
 
 
-def load_benchmark(data: Data, cache_dir: Path) -> tuple[Task, Truth]:
+def load_benchmark(data: Data, cache_dir: Path, left_out: Collection[Named] = ()) -> tuple[Task, Truth]:
     source = _open(data, cache_dir)
     num_base, wanted = _class_counts(data, len(source.classes))
     if wanted > len(source.classes):
@@ -37,10 +38,12 @@ def load_benchmark(data: Data, cache_dir: Path) -> tuple[Task, Truth]:
         )
     train, test, damaged = [], [], list[str]()
     for name in chore(source.classes[:wanted], "indexing", unit="class"):
-        train.append(source.train(name).readable(damaged, data.train_per_class))
+        train.append(source.train(name).leaving_out(left_out).readable(damaged, data.train_per_class))
         test.append(source.test(name).readable(damaged, data.test_per_class))
         if not len(train[-1]):
             raise InputError(f"class {name} has no readable training image in {data.data_dir}")
+    if data.dataset == "folders":  # A published data set's duplicates are part of its benchmark.
+        check_one_label_each(dict(zip(source.classes, train, strict=False)))
 
     images = Images.join(train + test)
     train_labels, test_labels = (np.repeat(np.arange(wanted), [len(part) for part in parts]) for parts in (train, test))
@@ -94,9 +97,8 @@ def _folders(root: Path, data: Data, cache_dir: Path) -> Source:
         present = set(class_folders(folder))
         used = classes[: _class_counts(data, len(classes))[1]]
         if missing := [name for name in used if name not in present]:
-            some = ", ".join(missing[:5]) + ", ..." * (len(missing) > 5)
             raise InputError(
-                f"{folder} lacks {len(missing)} of the classes: {some}. "
+                f"{folder} lacks {len(missing)} of the classes: {some_of(missing)}. "
                 f"Put each one's images in {folder}/<class>/, unpacking any archives"
             )
     return Source(

@@ -35,7 +35,7 @@ class Task:
         )
 
     def fingerprint(self) -> str:
-        """Changes with the training images' names, order or labels, and not with where they are kept."""
+        """Of the training images' names, order and labels. Runs without a manifest know their images by it."""
         digest = hashlib.sha256(self.base_labels.astype("<i8").tobytes())
         for row in np.concatenate([self.base, self.novel]).tolist():
             digest.update(os.fsencode(self.images.file_name(row)))

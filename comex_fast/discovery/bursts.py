@@ -14,6 +14,8 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from comex_fast.discovery.neighbours import nearest
+
 _LARGEST = 20
 _REACH = 0.4
 _GAP = 1.25
@@ -21,7 +23,6 @@ _LEAST_PER_CLASS = 10
 _ROUNDING = 1e-5
 # Bursts are sought among this many consecutive files at a time, so the time is linear.
 _BLOCK = 16_384
-_CHUNK = 128
 
 
 class Bursts(NamedTuple):
@@ -87,11 +88,8 @@ def _isolated_groups(units: Tensor) -> Iterator[tuple[set[int], float]]:
 
 def _links(units: Tensor) -> Iterator[tuple[float, int, int]]:
     """Cosine distances, shortest first. Each row has enough of them to lead out of any burst."""
-    count = min(1 + _LARGEST, len(units))
-    cosines, neighbours = torch.empty(len(units), count), torch.empty(len(units), count, dtype=torch.long)
-    for start in range(0, len(units), _CHUNK):
-        chunk = slice(start, start + _CHUNK)
-        cosines[chunk], neighbours[chunk] = (units[chunk] @ units.T).topk(count)
+    cosines, neighbours = nearest(units, 1 + _LARGEST)
+    count = neighbours.shape[1]
     distances = (1 - cosines).clamp(min=_ROUNDING).numpy().ravel()
     near = np.argsort(distances, kind="stable")
     return zip(distances[near], near // count, neighbours.numpy().ravel()[near], strict=True)

@@ -10,23 +10,17 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
 from torch import Tensor
 
+from comex_fast.discovery.neighbours import graph_neighbours
+
 _GRAPH_NEIGHBOURS = 15
 _POWER_STEPS = 60
 _SPARE_VECTORS = 10
-_CHUNK = 512
-
-
-def nearest(features: Tensor, count: int, classes: int) -> np.ndarray:
-    """[N, at most count]: each row's nearest rows by cosine, itself first. Never more than half an average class."""
-    units = torch.nn.functional.normalize(features - features.mean(0), dim=-1)
-    count = min(count, len(units), max(2, len(units) // (2 * classes)))
-    return torch.cat([(chunk @ units.T).topk(count).indices for chunk in units.split(_CHUNK)]).cpu().numpy()
 
 
 def graph_clusters(features: Tensor, granularities: tuple[int, ...], heads: int, seed: int) -> list[Tensor]:
     """Spectral clusterings [H, N] for each granularity. Each head gets its own k-means, so the heads differ."""
     rng, classes = np.random.default_rng(seed), granularities[0]
-    embedding = _spectral_embedding(nearest(features, _GRAPH_NEIGHBOURS, classes), classes, rng)
+    embedding = _spectral_embedding(graph_neighbours(features, _GRAPH_NEIGHBOURS, classes).numpy(), classes, rng)
 
     def cluster(count: int) -> np.ndarray:
         starts = 5 if count == classes else 1  # Over-clustering never predicts.

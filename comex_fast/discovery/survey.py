@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
-from scipy.sparse import coo_array
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from comex_fast.discovery.bursts import Bursts, directions
 from comex_fast.discovery.communities import FREE, Graph, Merge, communities, merges
-from comex_fast.discovery.spectral import nearest
+from comex_fast.discovery.matching import is_matched
+from comex_fast.discovery.neighbours import graph_neighbours
 from comex_fast.discovery.whitening import Whitening
 
 # A threshold means the same only among graphs of a similar density, so a larger pile is sampled.
@@ -56,7 +55,7 @@ def survey(base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | Non
 
     free = np.full_like(given, FREE)
     hidden = _at_thresholds(merges(graph, communities(graph, free, _fine(graph), rng), free))
-    scores = np.array([_recovered(groups[: len(base_rows)], base_labels[base_rows]) for groups in hidden])
+    scores = np.array([is_matched(groups[: len(base_rows)], base_labels[base_rows]).mean() for groups in hidden])
     steps = list(merges(graph, _pieces(graph, given, count or 0, rng), given))
     found = _at_thresholds(iter(steps))
     if count is None:
@@ -94,9 +93,12 @@ def _sample(labels: np.ndarray, pile: int, count: int, rng: np.random.Generator)
 def _graph(units: Tensor) -> Graph:
     """Nearer neighbours weigh more. A small set has fewer of them, so that they stay within a class."""
     rows = len(units)
-    neighbours = nearest(units, 1 + min(_MOST_NEIGHBOURS, max(2, int(0.6 * rows**0.5))), 1)
+    wanted = min(_MOST_NEIGHBOURS, max(2, int(0.6 * rows**0.5)))
+    neighbours = graph_neighbours(units, 1 + wanted, 1).numpy()
     count = neighbours.shape[1]
-    weights = np.tile(np.arange(count).clip(1) ** -0.5, rows) * (neighbours != np.arange(rows)[:, None]).ravel()
+    weight_by_rank = np.arange(count).clip(1) ** -0.5
+    is_other = neighbours != np.arange(rows)[:, None]
+    weights = (weight_by_rank * is_other).ravel()
     edges = Graph((weights, neighbours.ravel(), np.arange(rows + 1) * count), (rows, rows))
     return edges + edges.T
 
@@ -136,11 +138,6 @@ def _choose_threshold(scores: np.ndarray, classes: int) -> int:
     wanted = _USUAL_THRESHOLD * min(1, _MARGIN * apart_from / _USUAL_THRESHOLD) ** trust
     good = np.flatnonzero(scores >= scores.max() - _PROBE_SLACK)
     return int(good[np.abs(np.log(_THRESHOLDS[good] / wanted)).argmin()])
-
-
-def _recovered(groups: np.ndarray, labels: np.ndarray) -> float:
-    counts = coo_array((np.ones(len(groups)), (groups, labels))).toarray()
-    return float(counts[linear_sum_assignment(counts, maximize=True)].sum() / len(groups))
 
 
 def _nearest_centres(units: Tensor, groups: np.ndarray, pile: Tensor, whitening: Whitening) -> np.ndarray:

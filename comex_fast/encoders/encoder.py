@@ -18,6 +18,8 @@ class Encoder(nn.Module):
         self.network, self.dim, self.preprocessing = network, dim, preprocessing
         self.fixed: list[nn.Module] = []
         """Layers that do not train, whose batch statistics must not move either."""
+        self.behaviour = b""
+        """Anything beyond its layers and weights that tells it from another encoder."""
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)

@@ -1,6 +1,7 @@
 """Finds the encoder that `--encoder` names. Pretrained ones load as tensors only, and none of their code runs."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import replace
 from inspect import signature
 from pathlib import Path
@@ -10,13 +11,23 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from comex_fast.config import Preprocessing
+from comex_fast.config import MODULE, Preprocessing
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.from_scratch import FROM_SCRATCH
+from comex_fast.encoders.own_module import OwnEncoder
 from comex_fast.errors import InputError, import_extra
 
 
-def build_encoder(name: str, preprocessing: Preprocessing) -> Encoder:
+def build_encoder(name: str, preprocessing: Preprocessing, module: nn.Module | None = None) -> Encoder:
+    if name.startswith(MODULE):
+        if module is None:
+            raise InputError(
+                f"this run's encoder is a {name.removeprefix(MODULE)} that came from Python, and its code is not "
+                "stored. Pass one as encoder=... to comex_fast.load, evaluate or train"
+            )
+        return OwnEncoder(module, preprocessing)
+    if module is not None:
+        raise InputError(f"this run's encoder is {name}, so it takes no module")
     if name in FROM_SCRATCH:
         return FROM_SCRATCH[name](preprocessing)
     folder = Path(name).expanduser()
@@ -67,11 +78,15 @@ def _timm(name: str, preprocessing: Preprocessing) -> tuple[nn.Module, Any]:
 
 def _transformers(name: str) -> tuple[nn.Module, Any]:
     transformers = import_extra("transformers", "encoders")
-    transformers.logging.disable_progress_bar()
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    # A config.json may name an attention kernel, which transformers would download and run.
-    settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, attn_implementation=None)
-    model = transformers.AutoModel.from_pretrained(name, config=settings, trust_remote_code=False, dtype=torch.float32)
+    safely = {"trust_remote_code": False}
+    with ExitStack() as stack:
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+            stack.callback(transformers.logging.enable_progress_bar)
+        processor = transformers.AutoImageProcessor.from_pretrained(name, **safely)
+        # A config.json may name an attention kernel, which transformers would download and run.
+        settings = transformers.AutoConfig.from_pretrained(name, attn_implementation=None, **safely)
+        model = transformers.AutoModel.from_pretrained(name, config=settings, dtype=torch.float32, **safely)
     interpolation = "bicubic" if int(processor.resample) == 3 else "bilinear"  # Pillow's numbering.
     return _Pooled(getattr(model, "vision_model", model)), (processor.image_mean, processor.image_std, interpolation)
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 from sklearn.preprocessing import normalize
 
 from comex_fast.data.task import UNKNOWN
+from comex_fast.discovery.matching import is_matched
 from comex_fast.evaluation.protocols import ProtocolAnswers
 
 Metrics = dict[str, Any]
@@ -21,15 +21,7 @@ def kmeans_clusters(features: np.ndarray, clusters: int, seed: int) -> np.ndarra
 
 def matched(clusters: np.ndarray, labels: np.ndarray) -> int:
     """The number of images that the best one-to-one map from clusters to classes gets right."""
-    return int(_is_matched(clusters, labels).sum())
-
-
-def _is_matched(clusters: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    counts = np.zeros((clusters.max(initial=0) + 1, labels.max(initial=0) + 1), np.int64)
-    np.add.at(counts, (clusters, labels), 1)
-    pairs = np.zeros(counts.shape, bool)
-    pairs[linear_sum_assignment(counts, maximize=True)] = True
-    return pairs[clusters, labels]
+    return int(is_matched(clusters, labels).sum())
 
 
 def score_pile(answers: np.ndarray, features: np.ndarray, labels: np.ndarray, num_base: int, seed: int) -> Metrics:
@@ -40,7 +32,7 @@ def score_pile(answers: np.ndarray, features: np.ndarray, labels: np.ndarray, nu
     labels = labels[scored]
 
     def under_one_match(clusters: np.ndarray) -> dict[str, float]:
-        right = _is_matched(clusters[scored], labels)
+        right = is_matched(clusters[scored], labels)
         parts = {"all": right, "old": right[labels < num_base], "new": right[labels >= num_base]}
         return _percentages(**{name: (int(part.sum()), len(part)) for name, part in parts.items()})
 
@@ -53,13 +45,19 @@ def score(
     train_labels: np.ndarray,
     test: ProtocolAnswers,
     test_labels: np.ndarray,
-    kmeans: np.ndarray,
+    kmeans: np.ndarray | None,
     num_base: int,
     head: int,
 ) -> Metrics:
     """Every protocol for the chosen head and as the mean over heads. `train` and `kmeans` cover the pile."""
     is_novel = train_labels >= num_base
-    train, train_labels, kmeans = train.take(is_novel), train_labels[is_novel], kmeans[is_novel]
+    counts = {
+        "novel_train": int(is_novel.sum()),
+        "base_unlabelled": int(((train_labels != UNKNOWN) & ~is_novel).sum()),
+        "novel_test": int((test_labels >= num_base).sum()),
+        "base_test": int((test_labels < num_base).sum()),
+    }
+    train, train_labels = train.take(is_novel), train_labels[is_novel]
     heads = [
         _score_head(train, train_labels, test, test_labels, num_base, index) for index in range(len(train.agnostic))
     ]
@@ -67,8 +65,10 @@ def score(
         protocol: {name: float(np.mean([scores[protocol][name] for scores in heads])) for name in values}
         for protocol, values in heads[0].items()
     }
-    baseline = _percentages(novel_train=(matched(kmeans, train_labels), len(train_labels)))
-    return heads[head] | {"kmeans": baseline, "head": head, "mean_over_heads": means}
+    baseline = {}
+    if kmeans is not None:
+        baseline = _percentages(novel_train=(matched(kmeans[is_novel], train_labels), len(train_labels)))
+    return heads[head] | {"kmeans": baseline, "head": head, "mean_over_heads": means, "images": counts}
 
 
 def _score_head(

@@ -17,18 +17,42 @@ PROTOCOLS = {
 }
 
 
+# The sets of images that a figure covers, by its name, with the words for them.
+_SETS = {
+    "novel_train": ("novel train", ["novel_train"]),
+    "novel_test": ("novel test", ["novel_test"]),
+    "base_test": ("base test", ["base_test"]),
+    "base": ("base test", ["base_test"]),
+    "novel": ("novel test", ["novel_test"]),
+    "all": ("all test", ["base_test", "novel_test"]),
+}
+_PILE_SETS = {
+    "all": ("all", ["base_unlabelled", "novel_train"]),
+    "old": ("old", ["base_unlabelled"]),
+    "new": ("new", ["novel_train"]),
+}
+
+
 def results_rows(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """A header, and a row for each figure that the labels allowed."""
+    """A header, and a row for each figure that the labels allowed. Each says which images it covers, and how many."""
     rows = []
     for protocol, title in PROTOCOLS.items():
         if protocol == "task_agnostic_uncalibrated" and metrics[protocol] == metrics["task_agnostic"]:
             continue
-        for index, (name, value) in enumerate(metrics.get(protocol, {}).items()):
+        for index, (name, value) in enumerate(shown_figures(metrics, protocol).items()):
+            words, sets = (_PILE_SETS if protocol.startswith("unlabelled") else _SETS)[name]
+            if "images" in metrics:
+                words += f" ({sum(metrics['images'][each] for each in sets):,})"
             mean = metrics["mean_over_heads"].get(protocol, {}).get(name)
-            rows.append(
-                [title * (index == 0), name.replace("_", " "), f"{value:.1f}", "" if mean is None else f"{mean:.1f}"]
-            )
+            rows.append(["" if index else title, words, f"{value:.1f}", "" if mean is None else f"{mean:.1f}"])
     return ["Protocol", "Images", f"Head {metrics['head']} (%)", "Mean of heads (%)"], rows
+
+
+def shown_figures(metrics: dict[str, Any], protocol: str) -> dict[str, float]:
+    """Where the test images are all base or all novel, a figure for "all" would claim more than it covers."""
+    figures = metrics.get(protocol, {})
+    is_partial = protocol.startswith("task_agnostic") and not {"base", "novel"} <= figures.keys()
+    return {name: value for name, value in figures.items() if not (is_partial and name == "all")}
 
 
 def results_table(metrics: dict[str, Any]) -> str:

@@ -1,18 +1,17 @@
 """What the model answers for a set of images, under each protocol."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import pad
 
 from comex_fast.config import Config
+from comex_fast.inference.predictor import CHUNK, Predictor, agnostic_logits
 from comex_fast.inference.scores import Scores
 from comex_fast.method.model import Model
-
-CHUNK = 1024  # The logits of all ImageNet would not fit at once.
 
 
 @dataclass(frozen=True)
@@ -40,17 +39,18 @@ class ProtocolAnswers:
         answers = zip(*(_answers(model, chunk, config) for chunk in chunks), strict=True)
         return cls(*(torch.cat(parts, 1).cpu().numpy() for parts in answers))
 
+    def named(self, predictor: Predictor, features: Tensor) -> Self:
+        """With the predictor's head answering as the user sees it, where clusters with one name are one."""
+        if not len(features):
+            return self
+        naming, head = predictor.naming, predictor.head
+        as_novel, agnostic = self.as_novel.copy(), self.agnostic.copy()
+        as_novel[head] = np.array(naming.label_of[naming.num_base :])[as_novel[head]]
+        agnostic[head] = predictor.choose(features)[1].numpy()
+        return replace(self, as_novel=as_novel, agnostic=agnostic)
+
     def take(self, images: np.ndarray) -> Self:
         return type(self)(*(getattr(self, field.name)[:, images] for field in fields(self)))
-
-
-def agnostic_logits(model: Model, whitened: Tensor, config: Config) -> Tensor:
-    """The one predictor's logits for each head: [N, D] -> [H, N, Cb + Cn]."""
-    if model.readout is not None:
-        return model.readout(normalize(whitened, dim=-1)).expand(model.experts.num_heads, -1, -1)
-    architecture, batch_weight = config.architecture, config.prediction.batch_expert_weight
-    experts = architecture.class_experts + architecture.batch_experts * batch_weight
-    return Scores.of(model.experts, whitened, batch_weight).joint / (config.objective.temperature * experts)
 
 
 def _answers(model: Model, features: Tensor, config: Config) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from comex_fast.evaluation.metrics_text import PROTOCOLS
+from comex_fast.evaluation.metrics_text import PROTOCOLS, shown_figures
 from comex_fast.files import replacing, write_csv
 from comex_fast.markdown import markdown_table
 
@@ -14,7 +14,8 @@ _COLUMNS = {
     "unlabelled.all": "Unlabelled: all",
     "unlabelled.old": "old",
     "unlabelled.new": "new",
-    "kmeans.novel_train": "k-means",
+    "unlabelled_kmeans.all": "k-means: all",
+    "kmeans.novel_train": "k-means: novel train",
     "task_aware.novel_train": "Aware: novel train",
     "task_aware.novel_test": "novel test",
     "task_agnostic.base": "Agnostic: base",
@@ -23,7 +24,11 @@ _COLUMNS = {
     "task_agnostic_uncalibrated.all": "Uncalibrated: all",
     "task_agnostic_official.all": "Official way: all",
 }
-_PLOTTED = {"task_aware.novel_train": "task-aware, novel train", "task_agnostic.all": "task-agnostic, all"}
+_PLOTTED = {
+    "unlabelled.all": "unlabelled images, all",
+    "task_aware.novel_train": "task-aware, novel train",
+    "task_agnostic.all": "task-agnostic, all",
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Row:
         values = {
             f"{protocol}.{name}": [run[protocol][name] for run in self.runs]
             for protocol in PROTOCOLS
-            for name in self.runs[0].get(protocol, ())
+            for name in shown_figures(self.runs[0], protocol)
         }
         return {metric: (mean(seeds), stdev(seeds) if len(seeds) > 1 else None) for metric, seeds in values.items()}
 
@@ -79,11 +84,14 @@ def _plot(rows: Sequence[Row], path: Path) -> None:
     figure = Figure(figsize=(8, 1.4 + 0.35 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for metric, label in _PLOTTED.items():
+        if not any(metric in row.spreads() for row in rows):
+            continue
         spreads = [row.spreads().get(metric, (float("nan"), None)) for row in rows]
         averages, errors = [average for average, _ in spreads], [spread or 0 for _, spread in spreads]
         axes.errorbar(averages, range(len(rows)), xerr=errors, fmt="o", capsize=3, label=label)
     axes.set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
     axes.set(xlabel="Accuracy (%)", ylim=(len(rows) - 0.5, -0.5))
     axes.grid(axis="x", alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    if axes.containers:
+        figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)

@@ -1,36 +1,40 @@
 """A finished run as a classifier of new pictures."""
 
+import copy
+import os
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
-from torchvision.transforms.v2.functional import to_pil_image
+from torch import Tensor, nn
 
-from comex_fast.data.colour import standardise
-from comex_fast.data.crops import evaluation_crops
-from comex_fast.data.pictures import upright_rgb
-from comex_fast.data.torch_loader import cut
+from comex_fast.data.datasets import Picture, as_image
+from comex_fast.data.images import Images
+from comex_fast.data.pictures import Unreadable, least_side, read_picture, upright_rgb
+from comex_fast.data.torch_loader import TorchLoader
 from comex_fast.errors import InputError
+from comex_fast.features.encoding import BATCH, encode
 from comex_fast.inference.naming import Naming
-from comex_fast.inference.predictor import Answer, Predictor, check_threshold
+from comex_fast.inference.predictor import Answer, Predictor, check_count, check_threshold
+from comex_fast.machine.process import Machine
+from comex_fast.machine.runtime import Runtime
+from comex_fast.machine.world import World
 from comex_fast.method.model import build_model
 from comex_fast.runs.folder import RunFolder
 
-Picture = Image.Image | Tensor
-_BATCH = 64
-
 
 class Classifier:
-    def __init__(self, path: str | Path, device: str | torch.device = "cpu") -> None:
+    def __init__(self, path: str | Path, device: str | torch.device = "cpu", encoder: nn.Module | None = None) -> None:
         run = RunFolder(path)
         self.config = run.read_config()
         run.check_finished()
         naming = Naming.read(run.names, run.read_description()["base_classes"], self.config.data.classes.novel)
-        self.model = build_model(self.config)
+        with torch.random.fork_rng([]):
+            self.model = build_model(self.config, copy.deepcopy(encoder))
         run.load_model(self.model)
         self.predictor = Predictor(self.model.to(device), self.config, naming)
 
@@ -40,34 +44,42 @@ class Classifier:
         return self.predictor.naming.labels
 
     def predict(self, pictures: Picture | Iterable[Picture], reject_below: float = 0.0) -> list[Answer]:
-        """An answer for each PIL image or tensor [3, H, W], uint8 or from 0 to 1. [N, 3, H, W] counts as N."""
-        is_single = isinstance(pictures, Image.Image | str) or (isinstance(pictures, Tensor) and pictures.ndim < 4)
-        return list(self.stream([pictures] if is_single else pictures, reject_below))  # type: ignore[arg-type, list-item]
+        """An answer for each path, PIL image or tensor [3, H, W], uint8 or from 0 to 1. [N, 3, H, W] counts as N."""
+        return list(self.stream(_as_many(pictures), reject_below))
+
+    def top_k(self, pictures: Picture | Iterable[Picture], k: int, reject_below: float = 0.0) -> list[list[Answer]]:
+        """For each picture, its `k` likeliest answers in order, or all of them if there are fewer labels."""
+        return list(self.stream_top_k(_as_many(pictures), k, reject_below))
 
     def stream(self, pictures: Iterable[Picture], reject_below: float = 0.0) -> Iterator[Answer]:
-        """As `predict`, holding only one batch of crops at a time."""
+        """As `predict`, holding only one batch of reduced pictures at a time."""
+        return (answers[0] for answers in self.stream_top_k(pictures, 1, reject_below))
+
+    def stream_top_k(self, pictures: Iterable[Picture], k: int, reject_below: float = 0.0) -> Iterator[list[Answer]]:
         check_threshold(reject_below)
-        crops = map(self._crop, pictures)
-        while batch := list(islice(crops, _BATCH)):
-            pixels = torch.from_numpy(np.stack(batch)).to(self.model.device).permute(0, 3, 1, 2)
-            with torch.no_grad():
-                features = self.model.encoder(standardise(pixels, self.model.encoder.preprocessing))
-            yield from self.predictor.answers(features, reject_below)
+        check_count(k)
+        reduced = map(self._reduced, pictures)
+        while batch := list(islice(reduced, BATCH)):
+            yield from self.predictor.ranked_answers(self._features(Images.holding(batch)), k, reject_below)
 
-    def _crop(self, picture: Picture) -> np.ndarray:
-        image = upright_rgb(picture if isinstance(picture, Image.Image) else _as_image(picture))
-        preprocessing = self.model.encoder.preprocessing
-        crops = evaluation_crops(np.array([image.size]), preprocessing)
-        return cut(np.array(image), crops.boxes[0, 0], crops.size, preprocessing.interpolation)
+    def _reduced(self, picture: Picture) -> Image.Image:
+        least = least_side(self.config.preprocessing.image_size)
+        if not isinstance(picture, str | os.PathLike):
+            # A copy without metadata: the caller may close or reuse the image, and it must not be turned twice.
+            return Image.fromarray(np.asarray(upright_rgb(as_image(picture), least)))
+        try:
+            return read_picture(Path(picture), least)
+        except Unreadable as error:
+            raise InputError(f"cannot read {picture}: {error}") from error
+
+    def _features(self, images: Images) -> Tensor:
+        encoder, device = self.model.encoder, self.model.device
+        runtime = Runtime(device, "fp32", "torch", "torch", compile=False, cuda_graph=False, workers=1)
+        loader = TorchLoader(images, device, encoder.preprocessing, runtime.workers, prefetch=0, budget=0)
+        batches = encode(encoder, loader, np.arange(len(images)), Machine(runtime, World()))
+        return torch.cat([features[:, 0] for _, features in batches])
 
 
-def _as_image(pixels: Tensor) -> Image.Image:
-    if not isinstance(pixels, Tensor):
-        raise InputError(f"a picture must be a PIL image or a tensor, not {type(pixels).__name__}")
-    if pixels.ndim != 3 or len(pixels) not in (1, 3, 4) or not pixels.numel():
-        raise InputError(f"a picture's tensor must be [3, H, W], not {list(pixels.shape)}")
-    if pixels.is_floating_point() and pixels.min() >= -0.01 and pixels.max() <= 1.01:
-        pixels = (pixels.float() * 255).round().clamp(0, 255).byte()
-    if pixels.dtype != torch.uint8:
-        raise InputError("a picture's tensor must be uint8, or floats from 0 to 1; the classifier normalises it itself")
-    return to_pil_image(pixels)
+def _as_many(pictures: Any) -> Iterable[Picture]:
+    is_one_array = isinstance(pictures, Tensor | np.ndarray) and pictures.ndim < 4
+    return [pictures] if is_one_array or isinstance(pictures, Image.Image | str | os.PathLike) else pictures

@@ -35,6 +35,18 @@ def write_blank_names(path: Path, base_names: Sequence[str], clusters: int) -> N
         write_csv(path, ["cluster", "name"], ([name, ""] for name in _cluster_names(base_names, clusters)))
 
 
+def check_renaming(path: Path, old_names: list[str], new_names: list[str], clusters: int) -> None:
+    """Refuse new names for the base classes that would change what names.csv means."""
+    if old_names == new_names or not path.exists():
+        return
+    if _cluster_names(old_names, clusters) != _cluster_names(new_names, clusters):
+        raise InputError(f"a renamed class takes or frees a cluster's name in {path}; give it another name")
+    given = _given_names(path, new_names, _cluster_names(new_names, clusters)).values()
+    for old, new in zip(old_names, new_names, strict=True):
+        if old in given and old not in new_names:
+            raise InputError(f"{path} merges a cluster into {old!r}, which is now called {new!r}; rename it there too")
+
+
 def _cluster_names(base_names: Sequence[str], clusters: int) -> list[str]:
     """novel-0, novel-1 and so on, without any that an earlier run has already handed to a base class."""
     taken = set(map(same_name, base_names))

@@ -1,21 +1,24 @@
 """The one predictor for base and novel classes together, under the user's names."""
 
 from collections.abc import Iterable
+from itertools import starmap
+from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
+from torch.nn.functional import normalize, one_hot
 
 from comex_fast.config import Config
 from comex_fast.errors import InputError
-from comex_fast.evaluation.protocols import CHUNK, agnostic_logits
 from comex_fast.files import write_csv
 from comex_fast.inference.naming import Naming
+from comex_fast.inference.scores import Scores
 from comex_fast.method.model import Model
 
 REJECTED = "rejected"
+CHUNK = 1024  # The logits of all ImageNet would not fit at once.
 
 
 class Answer(NamedTuple):
@@ -44,19 +47,41 @@ class Predictor(nn.Module):
         return base + probabilities[:, self.base :] @ self.merged
 
     @torch.no_grad()
+    def rank(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The confidences and the places in `naming.labels` of each image's likeliest labels: [N, k] on the CPU."""
+        k, confidences, places = min(k, len(self.naming.labels)), [], []
+        for chunk in features.split(CHUNK):
+            probabilities = self(chunk.to(self.model.device))
+            best = probabilities.max(-1, keepdim=True) if k == 1 else probabilities.topk(k)
+            confidences.append(best.values.cpu())
+            places.append(best.indices.cpu())
+        return torch.cat(confidences).clamp(max=1), torch.cat(places)
+
     def choose(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's confidence and its place in `naming.labels`, on the CPU."""
-        best = [self(chunk.to(self.model.device)).max(-1) for chunk in features.split(CHUNK)]
-        confidences, places = (torch.cat(parts).cpu() for parts in zip(*best, strict=True))
-        return confidences.clamp(max=1), places
+        """Each image's confidence and its place in `naming.labels`."""
+        confidences, places = self.rank(features, 1)
+        return confidences[:, 0], places[:, 0]
+
+    def ranked_answers(self, features: Tensor, k: int = 1, reject_below: float = 0.0) -> list[list[Answer]]:
+        def answer(confidence: float, place: int) -> Answer:
+            if confidence < reject_below:
+                return Answer("", REJECTED, confidence)
+            return Answer(self.naming.labels[place], self.naming.kind(place), confidence)
+
+        confidences, places = self.rank(features, k)
+        return [list(map(answer, *row)) for row in zip(confidences.tolist(), places.tolist(), strict=True)]
 
     def answers(self, features: Tensor, reject_below: float = 0.0) -> list[Answer]:
-        return [
-            Answer("", REJECTED, confidence)
-            if confidence < reject_below
-            else Answer(self.naming.labels[place], self.naming.kind(place), confidence)
-            for confidence, place in zip(*(part.tolist() for part in self.choose(features)), strict=True)
-        ]
+        return [best for (best,) in self.ranked_answers(features, 1, reject_below)]
+
+
+def agnostic_logits(model: Model, whitened: Tensor, config: Config) -> Tensor:
+    """The one predictor's logits for each head: [N, D] -> [H, N, Cb + Cn]."""
+    if model.readout is not None:
+        return model.readout(normalize(whitened, dim=-1)).expand(model.experts.num_heads, -1, -1)
+    architecture, batch_weight = config.architecture, config.prediction.batch_expert_weight
+    experts = architecture.class_experts + architecture.batch_experts * batch_weight
+    return Scores.of(model.experts, whitened, batch_weight).joint / (config.objective.temperature * experts)
 
 
 def check_threshold(reject_below: float) -> None:
@@ -64,6 +89,16 @@ def check_threshold(reject_below: float) -> None:
         raise InputError(f"--reject-below must be from 0 to 1, not {reject_below}")
 
 
-def write_answers(path: Path, rows: Iterable[tuple[str, Answer]]) -> None:
-    cells = ([name, answer.label, answer.kind, f"{answer.confidence:.4f}"] for name, answer in rows)
-    write_csv(path, ["path", *Answer._fields], cells)
+def check_count(k: int) -> None:
+    if not (isinstance(k, Integral) and k >= 1):
+        raise InputError(f"--top-k must be a whole number from 1, not {k}")
+
+
+def write_answers(path: Path, rows: Iterable[tuple[str, list[Answer]]], k: int = 1) -> None:
+    """Each row has `k` answers. The columns of all but the first end in their rank."""
+    later = [f"{field}_{rank}" for rank in range(2, k + 1) for field in Answer._fields]
+
+    def cells(name: str, answers: list[Answer]) -> list[str]:
+        return [name, *(cell for label, kind, confidence in answers for cell in (label, kind, f"{confidence:.4f}"))]
+
+    write_csv(path, ["path", *Answer._fields, *later], starmap(cells, rows))

@@ -18,6 +18,7 @@ from comex_fast.data.index import index_folder
 from comex_fast.data.torch_loader import TorchLoader
 from comex_fast.encoders.from_scratch import resnet18
 from comex_fast.errors import TrainingError
+from comex_fast.machine.process import using
 from comex_fast.machine.runtime import Runtime, has_dali, resolve
 from comex_fast.machine.world import World
 from comex_fast.method.experts import Experts
@@ -45,7 +46,8 @@ def examine(device: str) -> None:
     failed = []
     for name, check in CHECKS.items():
         try:
-            verdict = f"ok       {check(runtime)}"
+            with using(runtime.device):
+                verdict = f"ok       {check(runtime)}"
         except Skipped as reason:
             verdict = f"skipped  {reason}"
         except Exception as error:  # Whatever one check raises, the others still report.
@@ -121,7 +123,7 @@ def _compare_with_pillow(runtime: Runtime) -> str:
         loader = build_loader(images, config.preprocessing, config.execution, runtime)
         loader.keep(rows[2:])
         loaded = loader.load(rows, crops)[0].cpu()
-        expected = TorchLoader(images, loaded.device, "bilinear", 1, 1, 0).load(rows, crops)[0]
+        expected = TorchLoader(images, loaded.device, config.preprocessing, 1, 1, 0).load(rows, crops)[0]
     if not isinstance(loader, BatchLoader) or loader.refused:
         raise TrainingError("it could not decode a plain JPEG")
     difference = float((loaded.float() - expected.float()).abs().mean())

@@ -6,10 +6,14 @@ from collections.abc import Callable
 from contextlib import closing
 
 from comex_fast.config import Config
+from comex_fast.jobs.parts import announce, new_model, open_feed, read_task
+from comex_fast.machine.memory import advising_on_memory
+from comex_fast.machine.process import started
 from comex_fast.machine.runtime import wait_for
 from comex_fast.markdown import markdown_table
-from comex_fast.training.phases import Phase
-from comex_fast.training.setup import Setup, set_up
+from comex_fast.training.kernel_choice import choose_encoder_kernels, choose_objective_kernels
+from comex_fast.training.phases import Phase, plan_discovery, plan_pretraining
+from comex_fast.training.trainer import Trainer
 
 _SECONDS = 3.0
 _MOST_STEPS = 200
@@ -17,28 +21,35 @@ _MOST_STEPS = 200
 
 def estimate(config: Config) -> str:
     rows, total = [], 0.0
-    with set_up(config) as (setup, _):
-        setup.choose_encoder_kernels(setup.phases()[1])
-        for phase in setup.phases():
+    with started(config.execution) as machine, advising_on_memory(config):
+        task, _ = read_task(config, machine)
+        announce(machine)
+        config, ranks = config.with_settings(num_base_classes=len(task.base_names)), machine.world.size
+        model = new_model(config, machine)
+        phases = plan_pretraining(task, config, ranks), plan_discovery(task, config, ranks)
+        kernels = choose_encoder_kernels(model, phases[1], config, machine)
+        feed = open_feed(task, model, config, machine)
+        for phase in phases:
             if phase.sampler.novel_rows:
-                setup.feed.keep(setup.task.novel)
-            setup.check_kernels(phase)
+                feed.keep(task.novel)
+            kernels |= choose_objective_kernels(model, phase, config, machine)
+            trainer = Trainer(config, machine, model, feed, kernels)
             for size, epochs in Counter(map(phase.image_size, range(phase.epochs))).items():
-                start_up, compute, data, together = _time_steps(setup, phase, size)
+                start_up, compute, data, together = _time_steps(trainer, phase, size)
                 seconds = start_up + together * epochs * phase.sampler.steps_per_epoch
                 total += seconds
                 speeds = (f"{phase.batch_rows / step:,.0f}" for step in (compute, data, together))
                 limit = "data" if data > compute else "compute"
                 rows.append([f"{phase.name}, {epochs} epochs at {size} px", limit, *speeds, _duration(seconds)])
-        if not setup.world.is_first:
+        if not machine.world.is_first:
             return ""
     header = ["Phase", "Limited by", "Compute alone (images/s)", "Data alone", "Together", "Time"]
     return f"{markdown_table(header, rows, text_columns=2)}\nProjected length, without evaluation: {_duration(total)}"
 
 
-def _time_steps(setup: Setup, phase: Phase, size: int) -> tuple[float, float, float, float]:
+def _time_steps(trainer: Trainer, phase: Phase, size: int) -> tuple[float, float, float, float]:
     """Seconds of start-up, and seconds a step for compute alone, data alone and both."""
-    device, world = setup.runtime.device, setup.world
+    device, world = trainer.model.device, trainer.machine.world
 
     def timed(work: Callable[[], object], least: int) -> float:
         began, count = time.perf_counter(), 0
@@ -53,7 +64,7 @@ def _time_steps(setup: Setup, phase: Phase, size: int) -> tuple[float, float, fl
 
     began = time.perf_counter()
     draws = phase.sampler.draws(0, 4 * _MOST_STEPS)
-    with closing(setup.feed.batches(draws, lambda _: size)) as batches, closing(setup.step(phase)) as step:
+    with closing(trainer.feed.batches(draws, lambda _: size)) as batches, closing(trainer.build_step(phase)) as step:
         batch = next(batches)
         for _ in range(step.start_up_calls):
             step(batch)
@@ -61,7 +72,7 @@ def _time_steps(setup: Setup, phase: Phase, size: int) -> tuple[float, float, fl
         start_up = time.perf_counter() - began
         compute = timed(lambda: step(batch), 2)
         together = timed(lambda: step(next(batches)), 3)
-        for _ in range(min(setup.config.execution.prefetch, _MOST_STEPS)):  # These were loaded ahead.
+        for _ in range(min(trainer.config.execution.prefetch, _MOST_STEPS)):  # These were loaded ahead.
             next(batches)
         return start_up, compute, timed(lambda: next(batches), 4), together
 

@@ -1,41 +1,27 @@
-"""`evaluate` and `report`: a finished run's metrics, assignments and page."""
+"""`evaluate` and `report`: a finished run, opened again on the images that are there now."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
+import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from comex_fast import limits
-from comex_fast.config import Execution
-from comex_fast.data.pictures import why_unreadable
-from comex_fast.data.task import UNKNOWN, Truth
-from comex_fast.evaluation.metrics import Metrics, score, score_pile
-from comex_fast.evaluation.protocols import ProtocolAnswers
-from comex_fast.files import write_csv, write_json
-from comex_fast.inference.naming import Naming, write_blank_names
-from comex_fast.inference.predictor import Predictor, write_answers
-from comex_fast.review.findings import Findings, Labelled
-from comex_fast.review.groups import collapse_warning
-from comex_fast.runs.folder import RunFolder, read_tensors
-from comex_fast.training.loggers import read_log
-from comex_fast.training.setup import Setup, set_up
-
-logger = logging.getLogger(__name__)
-# Enough to place each base class's centre.
-_KNOWN_PER_CLASS = 20
+from comex_fast.config import Config, Execution
+from comex_fast.data.task import Task, Truth
+from comex_fast.errors import InputError
+from comex_fast.evaluation.metrics import Metrics
+from comex_fast.inference.naming import check_renaming
+from comex_fast.jobs.given import Given
+from comex_fast.jobs.parts import announce, new_model, open_features, read_manifest, read_task
+from comex_fast.jobs.results import write_results
+from comex_fast.machine.memory import advising_on_memory
+from comex_fast.machine.process import Machine, started
+from comex_fast.runs.folder import RunFolder
+from comex_fast.runs.manifest import Manifest
 
 
-def evaluate(path: str | Path, **settings: Any) -> Metrics:
-    run = RunFolder(path)
-    with _reopened(run, settings) as (setup, truth):
-        return write_results(setup, truth, run)
-
-
-@contextmanager
-def _reopened(run: RunFolder, settings: dict[str, Any]) -> Iterator[tuple[Setup, Truth]]:
+def evaluate(run: RunFolder, settings: dict[str, Any], given: Given = Given()) -> Metrics:
     stored = run.read_config()
     run.check_finished()
     # How the run trained says nothing about this machine.
@@ -45,82 +31,56 @@ def _reopened(run: RunFolder, settings: dict[str, Any]) -> Iterator[tuple[Setup,
     config = stored.with_settings(**fresh | settings)
     limits.check(config)
     run.check_settings(config)
-    with set_up(config) as (setup, truth), run.locked() if setup.world.is_first else nullcontext():
-        run.check_data(setup.task.fingerprint())
-        if survey := run.read_survey():
-            setup.adopt(survey)
-        run.load_model(setup.model)
-        yield setup, truth
+    with started(config.execution) as machine, advising_on_memory(config):
+        return score_again(run, config, machine, given, allow_changes=bool(config.data.labelled))
 
 
-def write_results(setup: Setup, truth: Truth, run: RunFolder) -> Metrics:
-    """Metrics score the model's own clusters. The assignments and the page go by the user's names."""
-    config, task, model, feed = setup.config, setup.task, setup.model, setup.feed
-    (num_base, clusters), head = config.data.classes, model.best_head
-    naming = Naming.read(run.names, task.base_names, clusters)
-    known = _first_of_each(task.base_labels, _KNOWN_PER_CLASS if config.execution.report else 0)
-    pile_features, test_features, known_features = map(feed.features, (task.novel, truth.test, task.base[known]))
-    if not setup.world.is_first:
-        return {}
+def score_again(run: RunFolder, requested: Config, machine: Machine, given: Given, *, allow_changes: bool) -> Metrics:
+    """With `allow_changes`, photos may have been added, edited or removed since the run trained."""
+    manifest, trained_names = read_manifest(run, requested, machine, given), run.read_description()["base_classes"]
+    assert manifest is not None
+    task, truth = read_task(requested, machine, given, manifest.left_out)
+    task, truth = _in_class_order(task, truth, manifest.class_places(trained_names, task))
+    announce(machine)
 
-    pile_read, test_read = (~np.isin(rows, list(feed.damaged)) for rows in (task.novel, truth.test))
-    pile = Labelled(pile_features, truth.novel_labels).take(pile_read)
-    test = Labelled(test_features, truth.test_labels).take(test_read)
-    on_pile, on_test = (ProtocolAnswers.of(model, part.features, config) for part in (pile, test))
-    kmeans = read_tensors(run.kmeans)["clusters"].numpy()[pile_read]
-    metrics = score(on_pile, pile.labels, on_test, test.labels, kmeans, num_base, head)
-    if config.surveys or config.data.labelled:
-        answers = on_pile.agnostic[head]
-        metrics |= score_pile(answers, pile.features.numpy(), pile.labels, num_base, config.schedule.seed)
+    with run.locked(machine.world.is_first):
+        now, notes = Manifest.of(task), []
+        if not allow_changes:
+            run.check_images(manifest, now, in_order=False)
+        elif not manifest.trains_like(now, in_order=False):
+            if (manifest.pile_places(task.images.digests[task.novel]) < 0).all():
+                raise InputError(f"none of the unlabelled images is one of {run}'s: {manifest.changes(now)}")
+            notes.append(f"The model was trained before these images changed: {manifest.changes(now)}")
+            truth = _without_trained_images(truth, task, manifest)
 
-    images, predictor = task.images.take(task.novel[pile_read]), Predictor(model, config, naming)
-    write_answers(run.assignments, zip(images.paths, predictor.answers(pile.features), strict=True))
-    write_blank_names(run.names, task.base_names, clusters)
-    skipped = sorted(task.damaged + [task.images.paths[row] for row in feed.damaged])
-    write_csv(run.skipped, ["path", "reason"], ([path, why_unreadable(path)] for path in skipped))
-    warnings = _warnings(setup, on_pile.as_novel[head], pile_read, skipped, run)
-    for warning in warnings:
-        logger.warning("%s", warning)
-    novel_classes = clusters if setup.survey is None else setup.survey.novel_classes
-    metrics |= {
-        "novel_classes": novel_classes,
-        "head_losses": model.head_losses.tolist(),
-        "skipped_files": len(skipped),
-    }
-    write_json(run.metrics, metrics)
-
-    if config.execution.report:
-        from comex_fast.review.page import write_report
-
-        scored = {"test images": test, "unlabelled images": pile.take(pile.labels != UNKNOWN)}
-        findings = Findings(
-            predictor=predictor,
-            pile=images,
-            features=pile.features,
-            head_clusters=on_pile.as_novel,
-            known=Labelled(known_features, task.base_labels[known]),
-            scored={caption: part for caption, part in scored.items() if len(part.labels)},
-            class_names=task.base_names + truth.novel_names,
-            metrics=metrics,
-            warnings=warnings,
-            log=read_log(run.log),
-            survey=setup.survey,
-        )
-        write_report(run.report, findings)
-        logger.info("Wrote %s", run.report)
-    return metrics
+        base, novel = run.read_config().data.classes
+        config = requested.with_settings(num_base_classes=base, num_novel_classes=novel)
+        model = new_model(config, machine, copy.deepcopy(given.encoder))
+        run.load_model(model)
+        check_renaming(run.names, trained_names, task.base_names, novel)
+        if machine.world.is_first and not run.manifest.exists():
+            run.write_manifest(manifest)
+        if machine.world.is_first and task.base_names != trained_names:
+            run.rename_classes(task.base_names)
+        features = open_features(task.images, model.encoder, config, machine)
+        return write_results(run, config, model, task, truth, manifest, features, machine.world, notes)
 
 
-def _first_of_each(labels: np.ndarray, count: int) -> np.ndarray:
-    """Positions in `labels`, which are sorted."""
-    return np.flatnonzero(np.arange(len(labels)) - np.searchsorted(labels, labels) < count)
+def _in_class_order(task: Task, truth: Truth, places: np.ndarray) -> tuple[Task, Truth]:
+    """With each base class under the number that the model gives it. Renaming a folder may have changed the order."""
+
+    def renumbered(labels: np.ndarray) -> np.ndarray:
+        is_base = (labels >= 0) & (labels < len(places))
+        return np.where(is_base, places[labels * is_base], labels)
+
+    names = [task.base_names[row] for row in places.argsort()]
+    return (
+        replace(task, base_labels=renumbered(task.base_labels), base_names=names),
+        replace(truth, novel_labels=renumbered(truth.novel_labels), test_labels=renumbered(truth.test_labels)),
+    )
 
 
-def _warnings(setup: Setup, clusters: np.ndarray, read: np.ndarray, skipped: list[str], run: RunFolder) -> list[str]:
-    (num_base, count), survey = setup.config.data.classes, setup.survey
-    warnings = [
-        collapse_warning(clusters if survey is None else clusters[survey.labels[read] >= num_base], count),
-        survey and not survey.novel_classes and "No novel class was found; --num-novel-classes N asks for N of them",
-        skipped and f"{len(skipped)} unreadable files were skipped; {run.skipped} lists them",
-    ]
-    return [warning for warning in warnings if isinstance(warning, str)]
+def _without_trained_images(truth: Truth, task: Task, manifest: Manifest) -> Truth:
+    """Adding a labelled photo changes which are held out, and one that was trained on is no test."""
+    is_unseen = ~np.isin(task.images.digests[truth.test], manifest.digests[manifest.roles >= 0])
+    return replace(truth, test=truth.test[is_unseen], test_labels=truth.test_labels[is_unseen])

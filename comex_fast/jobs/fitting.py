@@ -1,17 +1,24 @@
 """The optional parts of a model that are fitted at once from training features, and not by SGD."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from comex_fast.data.task import Task
 from comex_fast.discovery.bursts import find_bursts
 from comex_fast.discovery.spectral import graph_clusters
 from comex_fast.discovery.survey import Survey, survey, survey_bursts
 from comex_fast.discovery.whitening import Whitening
 from comex_fast.evaluation.protocols import ProtocolAnswers
 from comex_fast.inference.calibration import choose_images, fit_readout
-from comex_fast.training.setup import Setup
+from comex_fast.machine.process import seed_torch
+from comex_fast.method.model import Model
+from comex_fast.training.feeds import Feed
+from comex_fast.training.kernel_choice import choose_objective_kernels
+from comex_fast.training.phases import plan_discovery
+from comex_fast.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -21,21 +28,18 @@ _MOST_GRAPH_IMAGES = 10_000
 _SURVEYED_PER_CLUSTER = 100
 
 
-def fit_whitening(setup: Setup) -> None:
-    task, whitening = setup.task, setup.model.whitening
-    if isinstance(whitening, Whitening):
-        whitening.fit(
-            setup.feed.features(task.base), torch.from_numpy(task.base_labels), setup.feed.features(task.novel)
-        )
+def fit_whitening(model: Model, feed: Feed, task: Task) -> None:
+    if isinstance(model.whitening, Whitening):
+        model.whitening.fit(feed.features(task.base), torch.from_numpy(task.base_labels), feed.features(task.novel))
 
 
-def take_survey(setup: Setup) -> Survey:
-    config, task, feed = setup.config, setup.task, setup.feed
+def take_survey(trainer: Trainer, task: Task) -> Survey:
+    config, feed = trainer.config, trainer.feed
     count = None if config.data.num_novel_classes == "auto" else config.data.num_novel_classes
     base, pile = feed.features(task.base), feed.features(task.novel)
     bursts = find_bursts(base, task.base_labels, pile, count) if config.objective.join_bursts else None
     base, pile = feed.steadied(base, task.base), feed.steadied(pile, task.novel)
-    if config.objective.join_bursts and setup.world.is_first:
+    if config.objective.join_bursts and trainer.machine.world.is_first:
         if bursts is None:
             logger.warning("--join-bursts is not applied: it would leave too few unlabelled images to find classes in")
         else:
@@ -45,27 +49,41 @@ def take_survey(setup: Setup) -> Survey:
     return survey_bursts(base, task.base_labels, pile, count, config.schedule.seed, bursts)
 
 
-def start_from_graph(setup: Setup) -> None:
+def with_survey(trainer: Trainer, task: Task, found: Survey) -> Trainer:
+    """A trainer with new experts for the classes that were found. It has at least one cluster, which may stay empty."""
+    config, machine = trainer.config.with_settings(num_novel_classes=max(1, found.novel_classes)), trainer.machine
+    seed_torch(config.schedule.seed, machine.runtime.device)
+    model = trainer.model.with_classes(config)
+    sizes = torch.from_numpy(found.labels).bincount(minlength=sum(config.data.classes))
+    novel_sizes = sizes[config.data.classes.base :].clamp(min=1)
+    model.experts.shares = (novel_sizes / novel_sizes.sum()).to(model.device)
+    phase = plan_discovery(task, config, machine.world.size, found)
+    kernels = trainer.kernels | choose_objective_kernels(model, phase, config, machine)
+    return replace(trainer, config=config, model=model, kernels=kernels)
+
+
+def start_from_graph(trainer: Trainer, task: Task, found: Survey | None) -> None:
     """With a survey, the heads that predict start from its clusters."""
-    experts, seed, novel = setup.model.experts, setup.config.schedule.seed, setup.discovery_task.novel
-    if not (setup.config.objective.graph_start or setup.survey) or len(novel) < 2:
+    model, seed, novel = trainer.model, trainer.config.schedule.seed, task.novel
+    experts = model.experts
+    if not (trainer.config.objective.graph_start or found) or len(novel) < 2:
         return
-    most = min(_MOST_GRAPH_IMAGES, _SURVEYED_PER_CLUSTER * experts.num_novel) if setup.survey else _MOST_GRAPH_IMAGES
+    most = min(_MOST_GRAPH_IMAGES, _SURVEYED_PER_CLUSTER * experts.num_novel) if found else _MOST_GRAPH_IMAGES
     chosen = np.random.default_rng(seed).permutation(len(novel))[:most]
-    features = setup.model.whitening(setup.feed.features(novel[chosen]).to(setup.runtime.device))
+    features = model.whitening(trainer.feed.features(novel[chosen]).to(model.device))
     clusterings = graph_clusters(features, experts.clusters, experts.num_heads, seed)
-    if setup.survey:
-        clusters = torch.from_numpy(setup.survey.labels) - experts.num_base
+    if found:
+        clusters = torch.from_numpy(found.labels) - experts.num_base
         clusterings[0] = clusters[clusters >= 0][chosen].expand(experts.num_heads, -1)
     experts.start_from(features, clusterings)
 
 
-def calibrate(setup: Setup) -> None:
-    task, model = setup.discovery_task, setup.model
+def calibrate(trainer: Trainer, task: Task) -> None:
+    model, config = trainer.model, trainer.config
     if model.readout is None:
         return
-    base, novel = choose_images(len(task.base), len(task.novel), setup.config.schedule.seed)
-    features = setup.feed.features(np.concatenate([task.base[base], task.novel[novel]])).to(setup.runtime.device)
-    clusters = ProtocolAnswers.of(model, features[len(base) :], setup.config).as_novel[model.best_head]
+    base, novel = choose_images(len(task.base), len(task.novel), config.schedule.seed)
+    features = trainer.feed.features(np.concatenate([task.base[base], task.novel[novel]])).to(model.device)
+    clusters = ProtocolAnswers.of(model, features[len(base) :], config).as_novel[model.best_head]
     labels = np.concatenate([task.base_labels[base], len(task.base_names) + clusters])
     fit_readout(model.readout, model.whitening(features), torch.from_numpy(labels))

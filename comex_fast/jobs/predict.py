@@ -9,18 +9,21 @@ from PIL import Image
 
 from comex_fast.bars import chore
 from comex_fast.data.index import walk
-from comex_fast.data.pictures import DECODING_ERRORS, read_picture
+from comex_fast.data.pictures import Unreadable, least_side, read_picture
 from comex_fast.errors import InputError
 from comex_fast.inference.classifier import Classifier
-from comex_fast.inference.predictor import check_threshold, write_answers
+from comex_fast.inference.predictor import check_count, check_threshold, write_answers
 from comex_fast.machine.runtime import find_device
 from comex_fast.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
-def predict(run: Path, paths: Sequence[Path], out: Path, device: str, reject_below: float = 0.0) -> None:
+def predict(
+    run: Path, paths: Sequence[Path], out: Path, device: str, reject_below: float = 0.0, top_k: int = 1
+) -> None:
     check_threshold(reject_below)
+    check_count(top_k)
     RunFolder(run).check_output(out)
     if missing := [str(path) for path in paths if not path.exists()]:
         raise InputError(f"there is no file or folder {', '.join(missing)}")
@@ -29,19 +32,21 @@ def predict(run: Path, paths: Sequence[Path], out: Path, device: str, reject_bel
     if next(_files(paths), None) is None:
         raise InputError("those paths hold no images")
     classifier, waiting = Classifier(run, find_device(device)), deque[str]()
+    least = least_side(classifier.config.preprocessing.image_size)
 
     def readable() -> Iterator[Image.Image]:
         for name in chore(_files(paths), "predicting", unit=" images"):
             try:
-                picture = read_picture(name)
-            except DECODING_ERRORS as error:
+                picture = read_picture(name, least)
+            except Unreadable as error:
                 logger.warning("Skipping %s: %s", name, error)
                 continue
             waiting.append(name)
             yield picture
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_answers(out, ((waiting.popleft(), answer) for answer in classifier.stream(readable(), reject_below)))
+    rows = ((waiting.popleft(), answers) for answers in classifier.stream_top_k(readable(), top_k, reject_below))
+    write_answers(out, rows, min(top_k, len(classifier.labels)))
 
 
 def _files(paths: Sequence[Path]) -> Iterator[str]:

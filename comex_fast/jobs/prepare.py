@@ -9,7 +9,8 @@ from PIL import Image
 from tqdm import tqdm
 
 from comex_fast.data.index import walk
-from comex_fast.data.pictures import DECODING_ERRORS, Kind, probe, read_picture
+from comex_fast.data.pictures import Unreadable, least_side, read_picture
+from comex_fast.data.probing import Kind, probe
 from comex_fast.errors import InputError
 from comex_fast.files import PARTIAL_SUFFIX, read_json, replacing, write_csv, write_json
 
@@ -69,8 +70,8 @@ def _convert(path: Path, copy: Path, size: int, quality: int) -> str:
     if copy.exists() and copy.stat().st_size:
         return "already there"
     try:
-        picture = read_picture(path)
-    except DECODING_ERRORS:
+        picture = read_picture(path, least_side(size))
+    except Unreadable:
         return "unreadable"
     scale = size / min(picture.size)
     with replacing(copy, durable=False) as file:

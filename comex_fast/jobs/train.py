@@ -1,115 +1,152 @@
 """`train`: pretraining, a survey, k-means, discovery and evaluation. A stage is skipped once its file exists."""
 
 import logging
-from contextlib import nullcontext
 
 import torch
 
 from comex_fast.config import Config
-from comex_fast.errors import import_extra
+from comex_fast.data.task import Task
+from comex_fast.discovery.survey import Survey
+from comex_fast.errors import InputError, import_extra
 from comex_fast.evaluation.metrics import Metrics, kmeans_clusters
-from comex_fast.jobs.evaluate import write_results
-from comex_fast.jobs.fitting import calibrate, fit_whitening, start_from_graph, take_survey
+from comex_fast.jobs.evaluate import score_again
+from comex_fast.jobs.fitting import calibrate, fit_whitening, start_from_graph, take_survey, with_survey
+from comex_fast.jobs.given import Given
+from comex_fast.jobs.parts import announce, new_model, open_feed, read_manifest, read_task
+from comex_fast.jobs.results import write_results
+from comex_fast.machine.memory import advising_on_memory
+from comex_fast.machine.process import Machine, started
+from comex_fast.method.model import Model
 from comex_fast.runs.folder import RunFolder, write_tensors
-from comex_fast.training.loop import fit
-from comex_fast.training.phases import Phase
+from comex_fast.runs.manifest import Manifest
+from comex_fast.training.kernel_choice import KernelChoice, choose_encoder_kernels, choose_objective_kernels
+from comex_fast.training.phases import Phase, plan_discovery, plan_pretraining
 from comex_fast.training.pretrained import load_pretrained
-from comex_fast.training.setup import Setup, set_up
+from comex_fast.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: Config, *, only_pretrain: bool = False) -> Metrics:
-    run = RunFolder(config.run_folder)
-    run.check_settings(config)
-    for module in ("tensorboard", "wandb"):
-        if getattr(config.execution, module):
-            import_extra(module, module)
+def train(requested: Config, given: Given = Given(), *, only_pretrain: bool = False) -> Metrics:
+    run = RunFolder(requested.run_folder)
+    _check_request(run, requested, given)
+    with started(requested.execution) as machine, advising_on_memory(requested):
+        world = machine.world
+        if world.gather(run.model.exists())[0]:
+            return score_again(run, requested, machine, given, allow_changes=False)
+        begun_with = read_manifest(run, requested, machine, given)
+        task, truth = read_task(requested, machine, given, begun_with.left_out if begun_with else ())
+        manifest = begun_with or Manifest.of(task)
+        config = requested.with_settings(num_base_classes=len(task.base_names))
+        announce(machine)
 
-    with set_up(config) as (setup, truth), run.locked() if setup.world.is_first else nullcontext():
-        _prepare(setup, run, config)
-        if run.model.exists():
-            if survey := run.read_survey():
-                setup.adopt(survey)
-            run.load_model(setup.model)
-        else:
-            _pretrain(setup, run)
+        with run.locked(world.is_first):
+            _check_request(run, requested, given)  # Again, now that no other process can be writing the folder.
+            run.check_images(run.read_manifest() or manifest, Manifest.of(task))
+            model = new_model(config, machine, given.encoder)
+            if config.architecture.pretrained:
+                load_pretrained(model, config.architecture.pretrained)
+            kernels = _choose_kernels(model, task, config, machine)
+            # Every check that can refuse the run has passed, and only now does the folder become a run's.
+            _describe(run, requested, config, task, kernels, machine, given)
+            if world.is_first:
+                run.write_manifest(manifest)
+                logger.info("%d labelled and %d unlabelled images; writing to %s", len(task.base), len(task.novel), run)
+
+            feed = open_feed(task, model, config, machine)
+            trainer = Trainer(config, machine, model, feed, kernels, given.extra_loss)
+            _pretrain(trainer, task, run)
             if only_pretrain:
                 return {}
+            survey = None
             if config.surveys:
-                _survey(setup, run)
-                _describe(setup, run, config)
-            _discover(setup, run)
-        return write_results(setup, truth, run)
+                survey = _survey(trainer, task, run)
+                trainer = with_survey(trainer, task, survey)
+                _describe(run, requested, trainer.config, task, trainer.kernels, machine, given)
+            _discover(trainer, task, survey, run)
+            return write_results(run, trainer.config, trainer.model, task, truth, manifest, feed, world)
 
 
-def _prepare(setup: Setup, run: RunFolder, requested: Config) -> None:
-    """Every check that can refuse the run. Only after them does the folder get its config.json."""
-    run.check_settings(requested)  # Again, now that no other process can be writing them.
-    run.check_data(setup.task.fingerprint())
-    phases = setup.phases()
-    if run.model.exists():
-        return
-    model = setup.model  # Building it is what refuses an encoder.
-    if requested.architecture.pretrained:
-        load_pretrained(model, requested.architecture.pretrained)
-    for phase in phases[: 1 if requested.surveys else 2]:  # A survey changes discovery's shapes.
-        setup.check_kernels(phase)
-    setup.choose_encoder_kernels(phases[1])
-    _describe(setup, run, requested)
-    if setup.world.is_first:
-        task = setup.task
-        logger.info("%d labelled and %d unlabelled images; writing to %s", len(task.base), len(task.novel), run.path)
+def _check_request(run: RunFolder, requested: Config, given: Given) -> None:
+    run.check_settings(requested)
+    if run.config.exists() and run.read_description().get("extra_loss", False) != (given.extra_loss is not None):
+        had = "without" if given.extra_loss else "with"
+        raise InputError(f"{run} holds a run {had} an extra loss. Choose another --out")
+    for module in ("tensorboard", "wandb"):
+        if getattr(requested.execution, module):
+            import_extra(module, module)
 
 
-def _describe(setup: Setup, run: RunFolder, requested: Config) -> None:
-    task, world = setup.task, setup.world
+def _choose_kernels(model: Model, task: Task, config: Config, machine: Machine) -> KernelChoice:
+    ranks = machine.world.size
+    kernels = choose_objective_kernels(model, plan_pretraining(task, config, ranks), config, machine)
+    discovery = plan_discovery(task, config, ranks)
+    if not config.surveys:  # A survey changes discovery's shapes, so those are checked after it.
+        kernels |= choose_objective_kernels(model, discovery, config, machine)
+    return kernels | choose_encoder_kernels(model, discovery, config, machine)
+
+
+def _describe(
+    run: RunFolder, requested: Config, config: Config, task: Task, kernels: KernelChoice, machine: Machine, given: Given
+) -> None:
+    runtime, world = machine
     world.barrier()
     if world.is_first:
-        kernels = {"replaced_kernels": list(setup.replaced_kernels), "kernel_milliseconds": setup.kernel_times}
-        used = setup.runtime.describe() | {"processes": world.size} | kernels
-        run.describe(requested, setup.config, **used, base_classes=task.base_names, data_fingerprint=task.fingerprint())
+        run.describe(
+            requested,
+            config,
+            **runtime.describe(),
+            processes=world.size,
+            replaced_kernels=list(kernels.replaced),
+            kernel_milliseconds=kernels.milliseconds,
+            extra_loss=given.extra_loss is not None,
+            base_classes=task.base_names,
+            data_fingerprint=task.fingerprint(),
+        )
 
 
-def _pretrain(setup: Setup, run: RunFolder) -> None:
-    phase = setup.phases()[0]
-    fit_whitening(setup)
-    if all(setup.world.gather(run.pretrained.exists())):
-        run.load_pretraining(setup.model)
+def _pretrain(trainer: Trainer, task: Task, run: RunFolder) -> None:
+    model, world = trainer.model, trainer.machine.world
+    fit_whitening(model, trainer.feed, task)
+    if all(world.gather(run.pretrained.exists())):
+        run.load_pretraining(model)
         return
+    phase = plan_pretraining(task, trainer.config, world.size)
     if phase.epochs:
-        fit(phase, setup.step(phase), setup.feed, run, setup.config, setup.world)
-    if setup.world.is_first:
-        write_tensors(run.pretrained, setup.model.pretrained_state())
+        trainer.fit(phase, run)
+    if world.is_first:
+        write_tensors(run.pretrained, model.pretrained_state())
 
 
-def _survey(setup: Setup, run: RunFolder) -> None:
-    # Every rank goes on with the first one's.
-    survey = setup.world.gather(run.read_survey())[0] or setup.world.gather(take_survey(setup))[0]
-    setup.adopt(survey)
-    setup.check_kernels(setup.phases()[1])
-    if setup.world.is_first:
+def _survey(trainer: Trainer, task: Task, run: RunFolder) -> Survey:
+    """Every rank goes on with the first one's."""
+    world = trainer.machine.world
+    survey = world.gather(run.read_survey())[0] or world.gather(take_survey(trainer, task))[0]
+    if world.is_first:
         run.write_survey(survey)
-        recognised = len(setup.task.novel) - len(setup.discovery_task.novel)
+        recognised = int((survey.labels < len(task.base_names)).sum())
         logger.info("%d novel classes; %d unlabelled images belong to known ones", survey.novel_classes, recognised)
+    return survey
 
 
-def _discover(setup: Setup, run: RunFolder) -> None:
-    config, model, feed, world, phase = setup.config, setup.model, setup.feed, setup.world, setup.phases()[1]
-    clusters = config.data.classes.novel
+def _discover(trainer: Trainer, task: Task, survey: Survey | None, run: RunFolder) -> None:
+    config, model, feed, world = trainer.config, trainer.model, trainer.feed, trainer.machine.world
+    phase, clusters = plan_discovery(task, config, world.size, survey), config.data.classes.novel
     if world.is_first:
         _warn_of_small_batches(phase, clusters)
     feed.keep(phase.sampler.task.novel)
     if not all(world.gather(run.kmeans.exists())):
-        features = feed.features(setup.task.novel).numpy()
+        features = feed.features(task.novel).numpy()
         if world.is_first:
             baseline = kmeans_clusters(features, clusters, config.schedule.seed)
             write_tensors(run.kmeans, {"clusters": torch.from_numpy(baseline)})
         world.barrier()
-    start_from_graph(setup)
+
+    surveyed = task if survey is None else task.with_labels(survey.labels)
+    start_from_graph(trainer, surveyed, survey)
     if phase.epochs:
-        model.head_losses.copy_(fit(phase, setup.step(phase), feed, run, config, world))
-    calibrate(setup)
+        model.head_losses.copy_(trainer.fit(phase, run))
+    calibrate(trainer, surveyed)
     if world.is_first:
         write_tensors(run.model, model.state_dict())
 

@@ -50,5 +50,6 @@ def advising_on_memory(config: Config) -> Iterator[None]:
 
 def _queue_bytes(config: Config) -> int:
     architecture = config.architecture
-    numbers = 2 * architecture.proj_dim + config.data.classes.novel * (1 + architecture.overcluster_factor)
+    clusters = 1 if config.data.num_novel_classes == "auto" else config.data.num_novel_classes
+    numbers = 2 * architecture.proj_dim + clusters * (1 + architecture.overcluster_factor)
     return 4 * architecture.num_heads * LARGE_VIEWS * config.objective.queue_size * numbers

@@ -1,6 +1,5 @@
 """Turns each `auto` in the execution settings into what this machine can do."""
 
-import ctypes
 import logging
 import os
 import platform
@@ -53,11 +52,6 @@ class Runtime:
 
 def resolve(execution: Execution) -> Runtime:
     device = find_device(execution.device)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-    elif device.type == "cpu":
-        keep_freed_memory()
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return Runtime(
         device,
@@ -86,22 +80,6 @@ def best_precision(device: torch.device) -> str:
 def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from unmapping each large tensor, which makes every CPU step fault its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(arena_max, 1)  # The other arenas map their large blocks regardless.
-
-
-def return_freed_memory() -> None:
-    """Give back the heap's unused pages. Kept memory fragments, so a long pass over images would keep growing."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def find_device(name: str) -> torch.device:

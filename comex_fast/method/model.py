@@ -48,9 +48,9 @@ class Model(nn.Module):
 PRETRAINED_PARTS = ("encoder.", "experts.base_class")
 
 
-def build_model(config: Config) -> Model:
+def build_model(config: Config, module: nn.Module | None = None) -> Model:
     name, tuned = config.architecture.encoder, config.architecture.tune_blocks
-    encoder = build_encoder(name, config.preprocessing)
+    encoder = build_encoder(name, config.preprocessing, module)
     if tuned:
         blocks = encoder.blocks()
         if tuned > len(blocks):

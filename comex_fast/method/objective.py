@@ -3,6 +3,7 @@
 A batch is Nb base rows and then Nn novel rows, in V views. H is the number of heads, K that of clusters.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from comex_fast.config import LARGE_VIEWS, Objective
+from comex_fast.errors import InputError
 from comex_fast.method.divergences import between_sets, between_views
 from comex_fast.method.experts import Experts, Logits, Pair
 from comex_fast.method.norms import SummedNorms, Unit
@@ -24,6 +26,20 @@ class Outcome(NamedTuple):
     """[H]: each head's cross-entropy at K = Cn, without gradient."""
     targets: tuple[Tensor, ...] = ()
     """[H, 2, Nn, K] for each granularity."""
+
+
+class Batch(NamedTuple):
+    """What an extra loss is given in each step of discovery. The first `len(labels)` rows are the labelled ones."""
+
+    features: Tensor
+    """[V, N, D]: the encoder's output, after any whitening."""
+    logits: Tensor
+    """[H, V, N, Cb + Cn]: the class experts' cosines, or without them the novel-batch expert's."""
+    labels: Tensor
+    """[Nb]"""
+
+
+ExtraLoss = Callable[[Batch], Tensor]
 
 
 class Pretraining(nn.Module):
@@ -58,15 +74,19 @@ class Discovery(nn.Module):
         self.register_buffer("norm_weights", norm_weights, persistent=False)
         even_steps = EVEN_EPOCHS * steps_per_epoch
         self.prior = ClassPrior(experts.num_heads, experts.num_novel, even_steps) if settings.class_prior else None
+        self.extra_loss: ExtraLoss | None = None
 
     def trained_parameters(self) -> list[nn.Parameter]:
         unused = None if "class" in self.experts.kinds else self.experts.base_class
-        return [parameter for parameter in self.experts.parameters() if parameter is not unused]
+        extra = self.extra_loss.parameters() if isinstance(self.extra_loss, nn.Module) else ()
+        own = [parameter for parameter in self.experts.parameters() if parameter is not unused]
+        return own + [parameter for parameter in extra if parameter.requires_grad]
 
     def forward(self, features: Tensor, labels: Tensor) -> Outcome:
         """features [V, Nb + Nn, D], labels [Nb]"""
         settings, base_rows, num_base = self.settings, len(labels), self.experts.num_base
         granularities, projections = self.experts(features, self.ops)
+        all_rows = granularities[0]
         granularities = [_own_rows(logits, base_rows) for logits in granularities]
 
         # Over-clustering stays even: with many clusters, a large class can take several.
@@ -89,6 +109,8 @@ class Discovery(nn.Module):
             loss = loss + self._regulariser(batch_pairs)
         if settings.inter_class_weight or settings.intra_class_weight:
             loss = loss + self._iic(granularities[0], base_rows)
+        if self.extra_loss is not None:
+            loss = loss + _scalar(self.extra_loss(Batch(features, _joint(all_rows), labels)))
         return Outcome(loss, losses.detach()[: len(self.experts.kinds)].sum(0), tuple(targets))
 
     @torch.no_grad()
@@ -135,3 +157,18 @@ def _own_rows(logits: Logits, base_rows: int) -> Logits:
         return logits
     base, novel = logits.batch_experts
     return Logits(logits.class_experts, Pair(base[:, :base_rows], novel[:, :, base_rows:]))
+
+
+def _joint(logits: Logits) -> Tensor:
+    if logits.class_experts is None:
+        assert logits.batch_experts is not None
+        return logits.batch_experts.novel
+    base, novel = logits.class_experts
+    return torch.cat([base.expand(len(novel), -1, -1, -1), novel], -1)
+
+
+def _scalar(extra_loss: object) -> Tensor:
+    if not (isinstance(extra_loss, Tensor) and extra_loss.numel() == 1):
+        found = list(extra_loss.shape) if isinstance(extra_loss, Tensor) else type(extra_loss).__name__
+        raise InputError(f"extra_loss must return a tensor with one number, not {found}")
+    return extra_loss.reshape(())

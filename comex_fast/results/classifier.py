@@ -1,3 +1,4 @@
-from comex_fast.inference.classifier import Classifier, Picture
+from comex_fast.data.datasets import Picture
+from comex_fast.inference.classifier import Classifier
 
 __all__ = ["Classifier", "Picture"]

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from scipy.optimize import linear_sum_assignment
 from sklearn.metrics import adjusted_rand_score
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from comex_fast.data.images import Images
-from comex_fast.data.pictures import DECODING_ERRORS
+from comex_fast.data.pictures import SMALLEST_SIDE, Unreadable
+from comex_fast.discovery.matching import best_pairs, count_pairs
 from comex_fast.evaluation.metrics_text import results_rows
 from comex_fast.files import replacing
 from comex_fast.inference.predictor import Predictor
@@ -71,8 +71,8 @@ def _units(predictor: Predictor, features: Tensor, known: Labelled) -> tuple[np.
 def _thumbnails(pile: Images) -> Callable[[int], str]:
     def thumbnail(row: int) -> str:
         try:
-            return figures.thumbnail(pile.read(row))
-        except DECODING_ERRORS:  # Its features came from the cache, or it went missing during the run.
+            return figures.thumbnail(pile.read(row, SMALLEST_SIDE))
+        except Unreadable:  # Its features came from the cache, or it went missing during the run.
             return "data:,"
 
     return thumbnail
@@ -97,9 +97,9 @@ def _maps(findings: Findings, units: np.ndarray, places: np.ndarray) -> dict[str
 def _confusion(findings: Findings, images: Labelled) -> dict[str, Any]:
     """Rows are true classes. Columns are labels, with the novel ones ordered to match the rows."""
     naming = findings.predictor.naming
-    base, counts = naming.num_base, np.zeros((len(findings.class_names), len(naming.labels)), np.int64)
-    np.add.at(counts, (images.labels, findings.predictor.choose(images.features)[1].numpy()), 1)
-    matches = (base + linear_sum_assignment(counts[base:, base:], maximize=True)[1]).tolist()
+    base, shape = naming.num_base, (len(findings.class_names), len(naming.labels))
+    counts = count_pairs(images.labels, findings.predictor.choose(images.features)[1].numpy(), shape)
+    matches = (base + best_pairs(counts[base:, base:])[1]).tolist()
     order = list(dict.fromkeys([*range(base), *matches, *range(len(naming.labels))]))
     rows = np.flatnonzero(counts.sum(1))
     counts = counts[np.ix_(rows, order)]

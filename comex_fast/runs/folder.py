@@ -18,10 +18,11 @@ from comex_fast.encoders.from_scratch import FROM_SCRATCH
 from comex_fast.errors import InputError, TrainingError
 from comex_fast.files import PARTIAL_SUFFIX, read_json, replacing, write_json
 from comex_fast.method.model import Model
+from comex_fast.runs.manifest import Manifest
 
 FORMAT = 1
 _PACKAGES = ("comex-fast", "torch", "torchvision", "triton", "numpy", "pillow", "timm", "transformers")
-# The images may move; `describe` compares what they are instead.
+# The images may move; the manifest says what they are.
 _LOCATIONS = ("data_dir", "download", "labelled", "unlabelled", "truth")
 _PATHS = ("data_dir", "labelled", "unlabelled", "truth", "encoder")
 
@@ -30,6 +31,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.json"
+        self.manifest = self.path / "images.safetensors"
         self.checkpoint = self.path / "checkpoint.pt"
         self.pretrained = self.path / "pretrained.safetensors"
         self.kmeans = self.path / "kmeans.safetensors"
@@ -42,9 +44,15 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.log = self.path / "log.jsonl"
 
+    def __str__(self) -> str:
+        return str(self.path)
+
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, is_writer: bool = True) -> Iterator[None]:
         """Create the folder and keep other processes from writing it. The lock ends with its process."""
+        if not is_writer:  # The first rank holds it for all.
+            yield
+            return
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
@@ -73,9 +81,26 @@ class RunFolder:
         if changes:
             raise InputError(f"{self.path} holds a run with other settings: {'; '.join(changes)}. Choose another --out")
 
-    def check_data(self, fingerprint: str) -> None:
-        if self.config.exists() and self.read_description()["data_fingerprint"] != fingerprint:
-            raise InputError(f"the training images are not those that {self.path} was trained on")
+    def check_images(self, trained_on: Manifest, now: Manifest, *, in_order: bool = True) -> None:
+        if not trained_on.trains_like(now, in_order):
+            raise InputError(
+                f"the training images are not those that {self.path} was trained on: {trained_on.changes(now)}. "
+                "Choose another --out"
+            )
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_tensors(self.manifest, {name: torch.from_numpy(part) for name, part in manifest.as_arrays().items()})
+
+    def read_manifest(self) -> Manifest | None:
+        if not self.manifest.exists():
+            return None
+        try:
+            return Manifest.from_arrays({name: part.numpy() for name, part in read_tensors(self.manifest).items()})
+        except KeyError:
+            raise InputError(f"{self.manifest} was not written by comex-fast") from None
+
+    def rename_classes(self, names: list[str]) -> None:
+        write_json(self.config, self.read_description() | {"base_classes": names})
 
     def describe(self, requested: Config, resolved: Config, **facts: Any) -> None:
         """Write config.json. `facts` hold what each `auto` of the execution settings turned out to mean."""

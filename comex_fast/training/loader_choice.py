@@ -9,7 +9,7 @@ from comex_fast.data.batch_loader import BatchLoader
 from comex_fast.data.decoders import Decoder, TorchvisionDecoder
 from comex_fast.data.images import Images
 from comex_fast.data.loader import DecodingLoader, Loader
-from comex_fast.data.pictures import Kind
+from comex_fast.data.probing import Kind
 from comex_fast.data.resident import ResidentLoader
 from comex_fast.data.torch_loader import TorchLoader
 from comex_fast.machine.memory import total_memory
@@ -23,7 +23,7 @@ def build_loader(images: Images, preprocessing: Preprocessing, execution: Execut
     decoder = _batch_decoder(images, preprocessing, execution, runtime)
     kept_on = torch.device("cpu") if decoder is None else runtime.device
     budget = total_memory(kept_on) / 3 if execution.cache_gb is None else execution.cache_gb * 1e9
-    arguments = images, runtime.device, preprocessing.interpolation, runtime.workers, execution.prefetch, budget
+    arguments = images, runtime.device, preprocessing, runtime.workers, execution.prefetch, budget
     loader: DecodingLoader
     if decoder is None:
         loader = TorchLoader(*arguments)

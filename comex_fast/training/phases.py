@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from comex_fast.config import Config, Schedule
 from comex_fast.data.sampling import Sampler
 from comex_fast.data.task import Task
+from comex_fast.discovery.survey import Survey
 from comex_fast.method.objective import Discovery, Pretraining
 
 
@@ -44,13 +45,17 @@ class Phase:
         return start if epoch < 0.5 * self.epochs else max(start, (start + self.full_size) // 16 * 8)
 
 
-def plan_phases(task: Task, discovery_task: Task, config: Config, ranks: int) -> tuple[Phase, Phase]:
+def plan_pretraining(task: Task, config: Config, ranks: int) -> Phase:
     schedule, size = config.schedule, config.preprocessing.image_size
-    pretrain_epochs = 0 if config.architecture.pretrained else schedule.pretrain_epochs
-    epochs = schedule.epochs if len(discovery_task.novel) else 0  # A survey may find nothing novel.
-    base_only = Sampler.for_pretraining(task, schedule, ranks)
-    both = Sampler.for_discovery(discovery_task if epochs else task, schedule, ranks)
-    return (
-        Phase("pretraining", Pretraining, base_only, pretrain_epochs, schedule.pretrain_weight_decay, schedule, size),
-        Phase("discovery", Discovery, both, epochs, schedule.weight_decay, schedule, size),
-    )
+    epochs = 0 if config.architecture.pretrained else schedule.pretrain_epochs
+    sampler = Sampler.for_pretraining(task, schedule, ranks)
+    return Phase("pretraining", Pretraining, sampler, epochs, schedule.pretrain_weight_decay, schedule, size)
+
+
+def plan_discovery(task: Task, config: Config, ranks: int, survey: Survey | None = None) -> Phase:
+    """The unlabelled images that a survey has recognised count as base."""
+    schedule, size = config.schedule, config.preprocessing.image_size
+    surveyed = task if survey is None else task.with_labels(survey.labels)
+    epochs = schedule.epochs if len(surveyed.novel) else 0  # A survey may find nothing novel.
+    sampler = Sampler.for_discovery(surveyed if epochs else task, schedule, ranks)
+    return Phase("discovery", Discovery, sampler, epochs, schedule.weight_decay, schedule, size)

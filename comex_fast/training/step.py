@@ -38,7 +38,10 @@ class Step:
         momentum: float,
         weight_decay: float,
         encoder_lr_scale: float = 1.0,
+        *,
+        one_graph: bool = True,
     ) -> None:
+        """Without `one_graph`, code that cannot be compiled runs eagerly between the parts that can."""
         device = runtime.device
         self.runtime, self.experts = runtime, objective.experts
         self.learner = Learner(embedder, objective, world).to(device).train()
@@ -67,7 +70,7 @@ class Step:
         self.graphed = Graphed(device, warm_up_calls) if runtime.cuda_graph else None
         # Building DistributedDataParallel counts as a use of every parameter.
         with nullcontext() if self.graphed is None else self.graphed.on_its_stream():
-            self.forward = _accelerate(self.learner, runtime, world)
+            self.forward = _accelerate(self.learner, runtime, world, one_graph)
 
     @property
     def start_up_calls(self) -> int:
@@ -118,14 +121,23 @@ class Step:
             torch.cuda.set_rng_state(state["cuda_random_state"], self.runtime.device)
 
 
-def _accelerate(learner: Learner, runtime: Runtime, world: World) -> Callable[..., tuple[Tensor, Tensor]]:
-    if runtime.compile:
-        torch.compiler.reset()  # Each phase and image size is a new graph, and Dynamo allows a function only a few.
+def _accelerate(
+    learner: Learner, runtime: Runtime, world: World, one_graph: bool
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    if not runtime.compile:
+        return learner if world.size == 1 else DistributedDataParallel(learner, broadcast_buffers=False)
+    # Each phase and image size is a new graph, and Dynamo allows a function only a few.
+    for module in (learner, learner.embedder, learner.objective):
+        torch._dynamo.reset_code(type(module).forward.__code__)
     if world.size == 1:
-        return torch.compile(learner, fullgraph=True, dynamic=False) if runtime.compile else learner
-    if runtime.compile:
-        # The ranks exchange features between these two graphs, and statistics at each synchronised batch norm.
-        torch._dynamo.config.optimize_ddp = False
-        learner.embedder.compile(dynamic=False)
-        learner.objective.compile(fullgraph=True, dynamic=False)
-    return DistributedDataParallel(learner, broadcast_buffers=False)
+        return torch.compile(learner, fullgraph=one_graph, dynamic=False)
+    # The ranks exchange features between these two graphs, and statistics at each synchronised batch norm.
+    learner.embedder.compile(dynamic=False)
+    learner.objective.compile(fullgraph=one_graph, dynamic=False)
+    distributed = DistributedDataParallel(learner, broadcast_buffers=False)
+
+    def forward(*batch: Tensor) -> tuple[Tensor, Tensor]:
+        with torch._dynamo.config.patch(optimize_ddp=False):
+            return distributed(*batch)
+
+    return forward

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from comex_fast import preset
+from comex_fast.config import Preprocessing
 from comex_fast.data import batch_loader
 from comex_fast.data.crops import centre_crops, random_crops
 from comex_fast.data.decoders import TorchvisionDecoder
@@ -68,7 +69,7 @@ def test_a_picture_looks_the_same_kept_fresh_or_loaded_in_parts(name, tmp_path, 
 def test_each_view_is_cut_from_its_own_picture(name, tmp_path):
     loader, recipe = open_loader(tmp_path, name), preset("imagenet-mini").augmentation
     crops = [random_crops(np.random.default_rng(0), loader.sizes, 2, 16, recipe, (0.5, 1.0))]
-    (expected,) = TorchLoader(loader.images, torch.device("cpu"), "bilinear", 1, 1, 0).load(ROWS, crops)
+    (expected,) = TorchLoader(loader.images, torch.device("cpu"), Preprocessing(16), 1, 1, 0).load(ROWS, crops)
     assert (loader.load(ROWS, crops)[0].cpu().float() - expected).abs().mean((2, 3, 4)).max() < 1
 
 

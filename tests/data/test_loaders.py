@@ -15,8 +15,9 @@ from comex_fast.config import Preprocessing, Schedule
 from comex_fast.data.colour import Colour, pack_colours
 from comex_fast.data.crops import Crops, centre_crops, random_crops
 from comex_fast.data.index import index_folder
-from comex_fast.data.pictures import Kind, read_picture
+from comex_fast.data.pictures import read_picture
 from comex_fast.data.prefetch import prefetched
+from comex_fast.data.probing import Kind
 from comex_fast.data.resident import ResidentLoader
 from comex_fast.data.sampling import Sampler
 from comex_fast.data.task import Task

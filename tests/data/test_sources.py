@@ -8,7 +8,7 @@ import torchvision
 
 from comex_fast import InputError, preset
 from comex_fast.data import index
-from comex_fast.data.pictures import Kind
+from comex_fast.data.probing import Kind
 from comex_fast.data.sources import imagenet_classes, load_benchmark
 from helpers import photo, write_tree
 
@@ -56,7 +56,7 @@ def test_clutter_is_ignored_and_damaged_images_are_listed(tmp_path):
     assert task.damaged == [str(ant / name) for name in damaged]
 
 
-def test_the_index_is_cached_until_the_folder_changes(tmp_path, monkeypatch):
+def test_the_index_reads_only_the_files_that_changed(tmp_path, monkeypatch):
     folder, probed = write_tree(tmp_path) / "train", []
     (folder / "ant/bad.jpg").touch()
     first = index.index_folder(folder, tmp_path / ".cache")
@@ -70,6 +70,7 @@ def test_the_index_is_cached_until_the_folder_changes(tmp_path, monkeypatch):
 
     photo(0).save(folder / "dog/new.png")
     assert len(index.index_folder(folder, tmp_path / ".cache")) == len(first) + 1
+    assert probed[1:] == [str(folder / "dog/new.png")]
     next((tmp_path / ".cache/index").iterdir()).write_bytes(b"damaged")
     assert len(index.index_folder(folder, tmp_path / ".cache")) == len(first) + 1
 

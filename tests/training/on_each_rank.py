@@ -11,11 +11,11 @@ from torch import nn
 import comex_fast
 from comex_fast.encoders import from_scratch
 from comex_fast.encoders.encoder import Encoder
-from comex_fast.training import feeds
-from comex_fast.training.setup import set_up
+from comex_fast.features import encoding
+from comex_fast.jobs.parts import stored_features
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from helpers import tiny
+from helpers import tiny, trainer_for
 
 
 def without_batch_norm(preprocessing):
@@ -27,12 +27,14 @@ def main(out):
     config = tiny(out, noise=0.0, jitter_prob=0.5, base_lr=0.02, epochs=1)
     with patch.dict(from_scratch.FROM_SCRATCH, convnet=without_batch_norm):
         comex_fast.train(config)
-        with set_up(config) as (setup, _):
+        with trainer_for(config) as (trainer, _):
             features = {}
             for images, batch in (10, 3), (26, 6), (2, 3):
-                with patch.object(feeds, "_EMBEDDING_BATCH", batch):
-                    features[images] = setup.feed.features(np.arange(images))
-            torch.save(features, out / f"features-{setup.world.rank}.pt")
+                with patch.object(encoding, "BATCH", batch):
+                    features[images] = trainer.feed.features(np.arange(images))
+            stored = stored_features(trainer.feed.loader.images, trainer.model.encoder, config, trainer.machine)
+            features[11] = stored.features(np.arange(11))
+            torch.save(features, out / f"features-{trainer.machine.world.rank}.pt")
 
 
 if __name__ == "__main__":

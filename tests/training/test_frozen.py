@@ -10,9 +10,7 @@ from comex_fast import InputError
 from comex_fast.config import Preprocessing
 from comex_fast.data.sampling import Sampler
 from comex_fast.encoders.hub import build_encoder
-from comex_fast.training.feeds import ImageFeed
-from comex_fast.training.setup import set_up
-from helpers import TINY, assert_same_weights, photo, tiny, write_tree
+from helpers import TINY, assert_same_weights, photo, tiny, trainer_for, write_tree
 
 
 def test_a_hugging_face_encoder_brings_its_preprocessing(dinov2):
@@ -36,20 +34,16 @@ def test_a_folder_that_holds_no_encoder(tmp_path):
         build_encoder(str(tmp_path), Preprocessing())
 
 
-def test_features_are_computed_once_until_an_image_changes(dinov2, tmp_path, monkeypatch):
-    passes, embed = [], ImageFeed._embed
-    monkeypatch.setattr(
-        ImageFeed, "_embed", lambda self, rows, *rest: passes.append(len(rows)) or embed(self, rows, *rest)
-    )
+def test_features_are_computed_once_until_an_image_changes(dinov2, tmp_path, encoded):
     settings = {"data_dir": write_tree(tmp_path / "data"), "encoder": dinov2, "frozen_views": 3, "image_size": 16}
-    settings |= {"num_base_classes": 2, "num_novel_classes": 2}
+    settings |= {"num_base_classes": 2, "num_novel_classes": 2, "cache_dir": tmp_path / "cache"}
 
     comex_fast.train(tiny(tmp_path / "first", **settings))
     comex_fast.train(tiny(tmp_path / "cached", **settings))
     comex_fast.train(
         tiny(tmp_path / "other split", **settings | {"num_base_classes": 1, "num_novel_classes": 3, "seed": 1})
     )
-    assert passes == [32, 24]
+    assert len(encoded) == 32
     assert_same_weights(tmp_path / "first", tmp_path / "cached")
     trained = load_file(tmp_path / "first/model.safetensors")
     for name, tensor in build_encoder(dinov2, Preprocessing(16)).state_dict().items():
@@ -57,7 +51,7 @@ def test_features_are_computed_once_until_an_image_changes(dinov2, tmp_path, mon
 
     photo(999).save(next((tmp_path / "data/test/ant").iterdir()))
     comex_fast.train(tiny(tmp_path / "changed", **settings))
-    assert passes[2:] == [32]
+    assert len(encoded) == 33
 
 
 def test_the_best_recipe_resumes_exactly(dinov2, tmp_path):
@@ -74,9 +68,9 @@ def test_the_best_recipe_resumes_exactly(dinov2, tmp_path):
 def test_a_step_takes_two_cached_views_and_the_plain_one_only_if_it_must(count, sources, dinov2, tmp_path):
     settings = {"data_dir": write_tree(tmp_path / "data"), "encoder": dinov2, "frozen_views": count, "image_size": 16}
     config = tiny(tmp_path / "run", **settings, num_base_classes=2, num_novel_classes=2)
-    with set_up(config) as (setup, _):
-        feed = setup.feed
-        draw = next(Sampler.for_discovery(setup.task, config.schedule, 1).draws(0, 1))
+    with trainer_for(config) as (trainer, task):
+        feed = trainer.feed
+        draw = next(Sampler.for_discovery(task, config.schedule, 1).draws(0, 1))
         _, views = next(feed.batches([draw], int))
     cached = torch.cat([feed.features(draw.rows)[None], feed.views[:count, draw.rows]])
     found = (views[:, None] == cached).all(-1)

@@ -10,10 +10,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import comex_kernels
 from comex_fast import InputError, preset
 from comex_fast.training import cuda_graph
-from comex_fast.training.phases import plan_phases
-from comex_fast.training.setup import set_up
+from comex_fast.training.kernel_choice import choose_encoder_kernels, choose_objective_kernels
+from comex_fast.training.phases import plan_discovery, plan_pretraining
 from conftest import needs_triton
-from helpers import tiny
+from helpers import tiny, trainer_for
 from op_counter import OpCounter
 
 EVERY_COLOUR = dict.fromkeys(["jitter_prob", "grey_prob", "blur_prob", "solarise_prob", "equalise_prob"], 0.5)
@@ -28,11 +28,11 @@ def exact_convolutions(monkeypatch):
 
 
 def losses(config, steps=4, phase=1, prepare=lambda step: None):
-    with set_up(config) as (setup, _):
-        phase = setup.phases()[phase]
-        step, values = setup.step(phase), []
+    with trainer_for(config) as (trainer, task):
+        phase = (plan_pretraining, plan_discovery)[phase](task, config, 1)
+        step, values = trainer.build_step(phase), []
         prepare(step)
-        for index, batch in enumerate(setup.feed.batches(phase.sampler.draws(0, steps), phase.image_size)):
+        for index, batch in enumerate(trainer.feed.batches(phase.sampler.draws(0, steps), phase.image_size)):
             step.learning_rate.fill_(0.01 * (1 + index))
             step.totals.zero_()
             step(batch)
@@ -64,17 +64,31 @@ def test_inductor_gives_the_eager_losses(device, tmp_path):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_follows_fp32(precision, device, tmp_path):
-    config, steps = tiny(tmp_path, **SMALLEST, device=device.type), []
-    mixed = losses(config.with_settings(precision=precision), 12, prepare=steps.append)
-    assert mixed[0] == pytest.approx(losses(config, 1)[0], rel=0.02)
+    config, steps = tiny(tmp_path, **SMALLEST | {"batch_size": 32}, device=device.type), []
+
+    def keep_without_skipped_steps(step):
+        """The first scale overflows, and the steps that it skips would put the two curves out of line."""
+        step.scaler = torch.amp.GradScaler(device.type, init_scale=64.0, enabled=step.scaler.is_enabled())
+        steps.append(step)
+
+    mixed = losses(config.with_settings(precision=precision), 8, prepare=keep_without_skipped_steps)
+    exact = losses(config, 8)
+    assert mixed == pytest.approx(exact, rel=0.02)
+    assert exact[-1] < 0.8 * exact[0], "a curve this flat would match one that learns nothing"
     assert steps[0].scaler.is_enabled() == (precision == "fp16")
+
+
+def test_fp16_survives_the_steps_that_its_first_scale_skips(device, tmp_path):
+    steps = []
+    losses(tiny(tmp_path, **SMALLEST, device=device.type, precision="fp16"), 12, prepare=steps.append)
     assert all(buffer.isfinite().all() for buffer in steps[0].momenta)
     assert steps[0].momenta[0].any(), "the scaler skipped every step"
 
 
 def test_the_loss_scale_is_restored(device, tmp_path):
-    with set_up(tiny(tmp_path, **SMALLEST, device=device.type, precision="fp16")) as (setup, _):
-        saved, restored = (setup.step(setup.phases()[1]) for _ in range(2))
+    config = tiny(tmp_path, **SMALLEST, device=device.type, precision="fp16")
+    with trainer_for(config) as (trainer, task):
+        saved, restored = (trainer.build_step(plan_discovery(task, config, 1)) for _ in range(2))
     saved.scaler.scale(saved.totals)
     saved.scaler.update(new_scale=512.0)
     restored.load_state_dict(saved.state_dict())
@@ -85,14 +99,14 @@ def test_the_step_never_waits_for_the_device(backend, device, tmp_path):
     config = tiny(
         tmp_path, **SMALLEST, **EVERY_COLOUR, backend=backend, device=device.type, cuda_graph=False, precision="bf16"
     )
-    with set_up(config) as (setup, _):
-        phase = setup.phases()[1]
-        step, batch = setup.step(phase), next(setup.feed.batches(phase.sampler.draws(0, 1), phase.image_size))
+    with trainer_for(config) as (trainer, task):
+        phase = plan_discovery(task, config, 1)
+        step, batch = trainer.build_step(phase), next(trainer.feed.batches(phase.sampler.draws(0, 1), phase.image_size))
     with OpCounter() as counter:
         step(batch)
     assert (counter.waits, counter.work["_fused_sgd_"]) == (0, 1)
     # Fake tensors have no values, so this also fails on any shape or branch that depends on one.
-    with FakeTensorMode(allow_non_fake_inputs=True) as fake, setup.runtime.autocast():
+    with FakeTensorMode(allow_non_fake_inputs=True) as fake, trainer.machine.runtime.autocast():
         assert step.learner(*map(fake.from_tensor, batch))[0].dtype == torch.float32
 
 
@@ -127,6 +141,12 @@ def test_a_graph_runs_each_batch_once_and_is_captured_again_for_a_new_shape(monk
     assert (seen, len(captures)) == (batches, 2)
 
 
+def as_on_a_gpu(trainer):
+    """There, `auto` means Triton."""
+    runtime = replace(trainer.machine.runtime, backend="triton")
+    return replace(trainer, machine=trainer.machine._replace(runtime=runtime))
+
+
 @needs_triton
 @pytest.mark.parametrize("fault", ["result", "gradient", "build"])
 def test_a_faulty_kernel_is_replaced_under_auto_and_refused_under_triton(fault, device, tmp_path, monkeypatch, caplog):
@@ -140,18 +160,16 @@ def test_a_faulty_kernel_is_replaced_under_auto_and_refused_under_triton(fault, 
 
     monkeypatch.setattr(comex_kernels.fused, "queue_aggregate", faulty)
     config = tiny(tmp_path, **SMALLEST, device=device.type)
-    with set_up(config) as (setup, _):
-        phase = setup.phases()[1]
-        setup.runtime = replace(setup.runtime, backend="triton")  # What auto means on a GPU.
-        setup.check_kernels(phase)
-        assert setup.replaced_kernels == {"queue_aggregate": "torch"}
+    with trainer_for(config) as (trainer, task):
+        trainer, phase = as_on_a_gpu(trainer), plan_discovery(task, config, 1)
+        kernels = choose_objective_kernels(trainer.model, phase, config, trainer.machine)
+        assert kernels.replaced == {"queue_aggregate": "torch"}
         assert "The queue_aggregate kernel" in caplog.text
-        ops = setup.step(phase).learner.objective.ops
+        ops = replace(trainer, kernels=kernels).build_step(phase).learner.objective.ops
         assert (ops.queue_aggregate.keywords, ops.sinkhorn.keywords) == ({"backend": "torch"}, {"backend": "triton"})
 
-        setup.config = config.with_settings(backend="triton")
         with pytest.raises(InputError, match=r"the queue_aggregate kernel (differs|would not run)"):
-            setup.check_kernels(phase)
+            choose_objective_kernels(trainer.model, phase, config.with_settings(backend="triton"), trainer.machine)
 
 
 @needs_triton
@@ -159,20 +177,19 @@ def test_a_faulty_kernel_of_the_encoder_is_replaced(device, tmp_path, monkeypatc
     working = comex_kernels.fused.norm_relu
     monkeypatch.setattr(comex_kernels.fused, "norm_relu", lambda *args: 1.1 * working(*args))
     config = tiny(tmp_path, **SMALLEST | {"batch_size": 2}, encoder="resnet18", device=device.type, cuda_graph=False)
-    with set_up(config) as (setup, _):
-        phase = setup.phases()[1]
-        setup.runtime = replace(setup.runtime, backend="triton")
-        monkeypatch.setattr("comex_fast.training.setup.race", lambda *_: {})
-        setup.choose_encoder_kernels(phase)
-        setup.step(phase)
-        ops = setup.model.encoder.network.ops
-    assert setup.replaced_kernels == {"norm_relu": "torch"}
+    monkeypatch.setattr("comex_fast.training.kernel_choice.race", lambda *_: {})
+    with trainer_for(config) as (trainer, task):
+        trainer, phase = as_on_a_gpu(trainer), plan_discovery(task, config, 1)
+        kernels = choose_encoder_kernels(trainer.model, phase, config, trainer.machine)
+        replace(trainer, kernels=kernels).build_step(phase)
+        ops = trainer.model.encoder.network.ops
+    assert kernels.replaced == {"norm_relu": "torch"}
     assert (ops.norm_relu.keywords, ops.norm_add_relu.keywords) == ({"backend": "torch"}, {"backend": "triton"})
 
 
 def test_the_schedule():
-    with set_up(tiny("unused")) as (setup, _):
-        _, phase = plan_phases(setup.task, setup.task, preset("imagenet-a", start_size=128), 1)
+    with trainer_for(tiny("unused")) as (_, task):
+        phase = plan_discovery(task, preset("imagenet-a", start_size=128), 1)
     rates = [phase.learning_rate(epoch) for epoch in range(60)]
     assert rates[:6] == pytest.approx([0.001, 0.05075, 0.1005, 0.15025, 0.2, 0.2])
     assert (rates[32] + rates[33]) / 2 == pytest.approx(0.1005)

@@ -1,0 +1,134 @@
+"""Pictures that a Python caller hands over: a Dataset or a list of paths, PIL images, tensors or arrays."""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.datasets import ImageFolder
+from torchvision.datasets.folder import default_loader
+from torchvision.transforms.v2.functional import to_pil_image
+
+from comex_fast.bars import chore
+from comex_fast.data.images import Images, pixel_digest
+from comex_fast.data.index import index_files
+from comex_fast.data.pictures import upright_rgb
+from comex_fast.data.probing import Kind
+from comex_fast.errors import InputError
+
+Picture = Image.Image | Tensor | np.ndarray | str | os.PathLike[str]
+
+
+class Datasets(NamedTuple):
+    """Each one that is given stands in for the setting of its name."""
+
+    labelled: Any = None
+    unlabelled: Any = None
+    truth: Sequence[Any] | None = None
+    """A label for each unlabelled item."""
+
+
+def as_image(picture: Any) -> Image.Image:
+    """From a PIL image, a tensor [3, H, W] or an array [H, W, 3]. Those are uint8, or floats from 0 to 1."""
+    if isinstance(picture, Image.Image):
+        return picture
+    if isinstance(picture, np.ndarray) and picture.ndim in (2, 3):
+        picture = torch.from_numpy(np.atleast_3d(picture).copy()).permute(2, 0, 1)
+    if not isinstance(picture, Tensor):
+        raise InputError(f"a picture must be a PIL image, a tensor, an array or a path, not {type(picture).__name__}")
+    if picture.ndim != 3 or len(picture) not in (1, 3, 4) or not picture.numel():
+        raise InputError(f"a picture's tensor must be [3, H, W], or its array [H, W, 3], not {list(picture.shape)}")
+    if picture.is_floating_point() and picture.min() >= -0.01 and picture.max() <= 1.01:
+        picture = (picture.float() * 255).round().clamp(0, 255).byte()
+    if picture.dtype != torch.uint8:
+        raise InputError("a picture's tensor must be uint8, or floats from 0 to 1; comex-fast normalises it itself")
+    return to_pil_image(picture)
+
+
+def read_dataset(dataset: Any, title: str, cache_dir: Path) -> tuple[Images, list[Any]]:
+    """Its pictures, and each one's label or None. An item is a picture, or a tuple that starts with both."""
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(f"{title} must be a list, or a Dataset with a length, not {type(dataset).__name__}")
+    if _is_only_files(dataset):
+        dataset = dataset.samples
+    count, lock = len(dataset), threading.Lock()
+
+    def fetch(row: int) -> Image.Image:
+        with lock:  # The loaders call this from several threads, which a Dataset need not allow for.
+            image = as_image(_split(dataset[row])[0])
+            image.load()
+        return image
+
+    paths, labels, file_rows = [], [], []
+    sizes, digests = np.zeros((count, 2), np.int32), np.zeros(count, np.int64)
+    for row in chore(range(count), "indexing", unit="img"):
+        picture, label = _split(dataset[row])
+        labels.append(label)
+        if isinstance(picture, str | os.PathLike):
+            paths.append(str(Path(picture).expanduser().absolute()))
+            file_rows.append(row)
+            continue
+        try:
+            image = upright_rgb(as_image(picture))
+        except (InputError, OSError) as error:
+            raise InputError(f"{title}[{row}]: {error}") from error
+        paths.append(f"{title}/{row:0{len(str(count - 1))}d}")
+        sizes[row], digests[row] = image.size, pixel_digest(np.asarray(image))
+
+    files, kinds = index_files([paths[row] for row in file_rows], cache_dir), np.full(count, Kind.UNUSUAL)
+    sizes[file_rows], kinds[file_rows], digests[file_rows] = files.sizes, files.kinds, files.digests
+    is_file = np.isin(np.arange(count), file_rows)
+    fetches = [None if is_file[row] else partial(fetch, row) for row in range(count)]
+    return Images(paths, sizes, kinds, digests, fetches=list(fetches)), labels
+
+
+def read_labelled_dataset(dataset: Any, cache_dir: Path) -> dict[str, Images]:
+    """Each class's pictures, with the classes in the order of their labels."""
+    images, labels = read_dataset(dataset, "labelled", cache_dir)
+    rows_of: dict[int | str, list[int]] = defaultdict(list)
+    for row, label in enumerate(labels):
+        rows_of[_checked_label(label, f"labelled[{row}]")].append(row)
+    if not rows_of:
+        raise InputError("labelled is empty")
+    ordered = sorted(rows_of, key=lambda label: (isinstance(label, str), label))
+    classes = {class_name(label, dataset): images.take(np.array(rows_of[label])) for label in ordered}
+    if len(classes) < len(ordered):
+        raise InputError("two of labelled's classes have one name")
+    return classes
+
+
+def class_name(label: Any, dataset: Any) -> str:
+    """A number takes its name from the Dataset's `classes`, if it has them, as torchvision's do."""
+    label, names = _checked_label(label, "truth"), getattr(dataset, "classes", ())
+    return str(names[label] if isinstance(label, int) and label < len(names) else label)
+
+
+def _checked_label(label: Any, where: str) -> int | str:
+    if isinstance(label, Tensor | np.ndarray) and label.ndim == 0:
+        label = label.item()
+    if isinstance(label, Integral) and int(label) >= 0:
+        return int(label)
+    if isinstance(label, str) and label:
+        return str(label)
+    raise InputError(f"{where} needs a label that is a name or a whole number from 0, not {label!r}")
+
+
+def _split(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, tuple | list) and item:
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None
+
+
+def _is_only_files(dataset: Any) -> bool:
+    """Then its files are indexed, and the fast decoders can take them."""
+    if type(dataset) is not ImageFolder:
+        return False
+    return dataset.loader is default_loader and dataset.transform is None and dataset.target_transform is None

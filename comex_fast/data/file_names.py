@@ -1,0 +1,35 @@
+"""What the name of a file or folder says about it."""
+
+_PICTURES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
+    *(".avif", ".heic", ".heif", ".hif"),
+)
+# Most of these are TIFF files, of which Pillow would show the thumbnail or the undeveloped mosaic.
+_RAW = (
+    *(".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dcr", ".dng", ".erf", ".iiq", ".kdc", ".mef", ".mos", ".mrw"),
+    *(".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".rwl", ".sr2", ".srf", ".srw", ".x3f"),
+)
+# Notes, labels and the sidecars of photo programs.
+_NOTES = (".txt", ".md", ".csv", ".tsv", ".json", ".xml", ".xmp", ".aae", ".ini", ".db")
+_SYSTEM_FOLDERS = {
+    *("__macosx", "@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@sharesnap", "lost+found"),
+    *("$recycle.bin", "recycler", "system volume information", "network trash folder", "temporary items"),
+}
+
+
+def is_picture_name(name: str) -> bool:
+    return not name.startswith(".") and name.lower().endswith(_PICTURES)
+
+
+def is_raw_name(name: str) -> bool:
+    return name.lower().endswith(_RAW)
+
+
+def is_listed_file(name: str) -> bool:
+    """Whether the file is either used or reported. Only hidden files and notes are passed over."""
+    return not name.startswith(".") and not name.lower().endswith(_NOTES)
+
+
+def is_listed_folder(name: str) -> bool:
+    """False for the bins, snapshots and thumbnails that systems, archivers and notebooks leave behind."""
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS

@@ -1,0 +1,132 @@
+"""Where a job gets features: from an encoder that trains, or from the store of a frozen one."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from comex_fast.config import Augmentation
+from comex_fast.data.images import Images
+from comex_fast.data.loader import Loader
+from comex_fast.data.probing import digest_of
+from comex_fast.encoders.encoder import Encoder
+from comex_fast.features.encoding import PLAIN, encode
+from comex_fast.features.store import FeatureStore, Key
+from comex_fast.machine.process import Machine
+from comex_fast.machine.world import World
+
+logger = logging.getLogger(__name__)
+# Raise this when decoding, cropping or colouring changes what a view looks like.
+_VERSION = 2
+
+
+class FeatureSource(Protocol):
+    damaged: set[int]
+    """Rows that turned out unreadable while loading."""
+
+    def features(self, rows: np.ndarray) -> Tensor:
+        """float32 [n, D] of the unaugmented images, on the CPU of every rank."""
+
+
+class LiveFeatures:
+    """Computed whenever they are asked for, because the encoder changes."""
+
+    def __init__(self, encoder: Encoder, loader: Loader, machine: Machine) -> None:
+        self.encoder, self.loader, self.machine, self.damaged = encoder, loader, machine, loader.damaged
+
+    def features(self, rows: np.ndarray) -> Tensor:
+        world = self.machine.world
+        world.share_buffers(self.encoder)
+        # One block, made first. A small tensor kept from each batch would pin the heap around it.
+        own, done = torch.empty(len(rows[world.shard]), self.encoder.dim), 0
+        for batch, features in encode(self.encoder, self.loader, rows[world.shard], self.machine):
+            own[done : done + len(batch)] = features[:, 0]
+            done += len(batch)
+        return _from_all_ranks(own, self.damaged, world)
+
+
+@dataclass
+class StoredFeatures:
+    """Read from the store. What it lacks is encoded, and stored batch by batch."""
+
+    encoder: Encoder
+    encoder_digest: int
+    images: Images
+    open_loader: Callable[[Images], Loader]
+    store: FeatureStore
+    recipe: Augmentation
+    machine: Machine
+    damaged: set[int] = field(default_factory=set)
+
+    def features(self, rows: np.ndarray) -> Tensor:
+        return self.views(rows, [PLAIN])[:, 0]
+
+    def views(self, rows: np.ndarray, views: Sequence[int]) -> Tensor:
+        """[n, views, D] on the CPU of every rank. Each rank looks up and encodes its own share of the rows."""
+        own_rows = rows[self.machine.world.shard]
+        digests, firsts, places = np.unique(self.images.digests[own_rows], return_index=True, return_inverse=True)
+        features = np.zeros((len(digests), len(views), self.encoder.dim), np.float32)
+        is_missing = np.ones(features.shape[:2], bool)
+        for column, view in enumerate(views):
+            for digest, feature in self.store.read(self.encoder_digest, self._view_digest(view), digests):
+                place = digests.searchsorted(digest)
+                features[place, column], is_missing[place, column] = feature, False
+
+        is_damaged = np.zeros(len(digests), bool)
+        for wanted in np.unique(is_missing[is_missing.any(1)], axis=0):
+            chosen, columns = np.flatnonzero((is_missing == wanted).all(1)), np.flatnonzero(wanted)
+            images = self.images.take(own_rows[firsts[chosen]])
+            features[np.ix_(chosen, columns)], failed = self._encode(
+                images, [views[column] for column in columns.tolist()]
+            )
+            is_damaged[chosen[failed]] = True
+        if (encoded := int(is_missing.any(1).sum())) and self.machine.world.size == 1:
+            logger.info("Encoded %d images; %d were in the feature store", encoded, len(digests) - encoded)
+        self.damaged.update(own_rows[is_damaged[places]].tolist())
+        return _from_all_ranks(torch.from_numpy(features[places]), self.damaged, self.machine.world)
+
+    def _encode(self, images: Images, views: list[int]) -> tuple[np.ndarray, list[int]]:
+        """Features [n, views, D], and the positions of the images that could not be read."""
+        loader, view_digests = self.open_loader(images), [self._view_digest(view) for view in views]
+        features = np.empty((len(images), len(views), self.encoder.dim), np.float32)
+        for batch, encoded in encode(self.encoder, loader, np.arange(len(images)), self.machine, views, self.recipe):
+            features[batch] = encoded.numpy()
+            # A file that was edited since it was indexed must not be stored under its old identity.
+            sound = [row for row in batch.tolist() if row not in loader.damaged and not images.has_changed(row)]
+            self.store.write(
+                (Key(self.encoder_digest, view, int(images.digests[row])), feature)
+                for row in sound
+                for view, feature in zip(view_digests, features[row], strict=True)
+            )
+        return features, list(loader.damaged)
+
+    def _view_digest(self, view: int) -> int:
+        recipe = None if view == PLAIN else self.recipe
+        facts = _VERSION, self.encoder.preprocessing, self.machine.runtime.precision, view, recipe
+        return digest_of(repr(facts).encode())
+
+
+def encoder_digest(encoder: Encoder) -> int:
+    """It changes with the encoder's layers and weights, and not with its name or place."""
+    digest = hashlib.sha256(repr(encoder.network).encode() + encoder.behaviour)
+    for tensor in encoder.state_dict().values():
+        if isinstance(tensor, Tensor):
+            digest.update(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+    return digest_of(digest.digest())
+
+
+def _from_all_ranks(own: Tensor, damaged: set[int], world: World) -> Tensor:
+    """Every rank's features in the order of the rows, with none padded. `damaged` gains the other ranks' rows."""
+    if world.size == 1:
+        return own
+    blocks, found_damaged = zip(*world.gather((own, set(damaged))), strict=True)
+    damaged.update(*found_damaged)
+    whole = own.new_empty(sum(map(len, blocks)), *own.shape[1:])
+    for rank, block in enumerate(blocks):
+        whole[rank :: world.size] = block
+    return whole

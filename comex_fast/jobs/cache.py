@@ -1,0 +1,27 @@
+"""`cache`: what the cache folder holds, and emptying it."""
+
+from pathlib import Path
+
+from comex_fast.data.index import index_place
+from comex_fast.features.store import FeatureStore
+
+# Only these are ever deleted, whatever else the folder holds.
+_DIGEST_NAME = "[0-9a-f]" * 32 + "*.safetensors"
+
+
+def describe_cache(folder: Path) -> str:
+    store = FeatureStore(folder)
+    records, images, encoders = store.counts()
+    megabytes = sum(path.stat().st_size for path in [store.path, *_other_files(folder)] if path.exists()) / 1e6
+    return f"{folder}: {megabytes:,.1f} MB; {records:,} features of {images:,} images by {encoders:,} encoders"
+
+
+def clear_cache(folder: Path) -> None:
+    FeatureStore(folder).clear()
+    for path in _other_files(folder):
+        path.unlink(missing_ok=True)
+
+
+def _other_files(folder: Path) -> list[Path]:
+    """The file indexes, and any features that the first release left."""
+    return [*index_place(folder).glob(_DIGEST_NAME), *(folder / "features").glob(_DIGEST_NAME)]

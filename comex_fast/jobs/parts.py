@@ -1,0 +1,95 @@
+"""The steps that several jobs share. Each takes values and returns one."""
+
+import logging
+from collections.abc import Collection
+from functools import partial
+
+import torch
+from torch import nn
+
+from comex_fast.config import DATASET, Config
+from comex_fast.data.images import Images, Named
+from comex_fast.data.photos import load_photos
+from comex_fast.data.sources import load_benchmark
+from comex_fast.data.task import Task, Truth
+from comex_fast.encoders.encoder import Encoder
+from comex_fast.errors import InputError
+from comex_fast.features.sources import FeatureSource, LiveFeatures, StoredFeatures, encoder_digest
+from comex_fast.features.store import FeatureStore
+from comex_fast.jobs.given import Given
+from comex_fast.machine.memory import check_queue_fits
+from comex_fast.machine.process import Machine, seed_torch
+from comex_fast.method.model import Model, build_model
+from comex_fast.runs.folder import RunFolder
+from comex_fast.runs.manifest import Manifest
+from comex_fast.runs.migration import recover_manifest
+from comex_fast.training.feeds import Feed, ImageFeed
+from comex_fast.training.frozen_feed import FrozenFeed
+from comex_fast.training.loader_choice import build_loader
+
+logger = logging.getLogger(__name__)
+
+
+def read_task(
+    config: Config, machine: Machine, given: Given = Given(), left_out: Collection[Named] = ()
+) -> tuple[Task, Truth]:
+    given.check_against(config)
+    if config.data.truth == DATASET:  # It is only scored against, so it need not be given again.
+        config = config.with_settings(truth=None)
+    with machine.world.first_rank_first():
+        if config.data.labelled:
+            return load_photos(config.data, config.cache_folder, given.datasets, left_out)
+        return load_benchmark(config.data, config.cache_folder, left_out)
+
+
+def read_manifest(run: RunFolder, config: Config, machine: Machine, given: Given) -> Manifest | None:
+    """The images that the run began with. None if it has not begun."""
+    has_begun, manifest = machine.world.gather((run.config.exists(), run.read_manifest()))[0]
+    if manifest or not has_begun:
+        return manifest
+    return recover_manifest(run, lambda left_out: read_task(config, machine, given, left_out)[0])
+
+
+def new_model(config: Config, machine: Machine, module: nn.Module | None = None) -> Model:
+    """A model on the device, with the seed's first weights."""
+    runtime, world = machine
+    check_queue_fits(config, runtime.device)
+    seed_torch(config.schedule.seed, runtime.device)
+    with world.first_rank_first():
+        model = build_model(config, module)
+    if config.schedule.sync_batch_norm and world.size > 1:
+        if runtime.device.type != "cuda":
+            raise InputError("--sync-batch-norm needs CUDA devices")
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(model.encoder)
+    model.encoder.channels_last()
+    return model.to(runtime.device)
+
+
+def stored_features(images: Images, encoder: Encoder, config: Config, machine: Machine) -> StoredFeatures:
+    store, digest = FeatureStore(config.cache_folder), encoder_digest(encoder)
+    open_loader = partial(
+        build_loader, preprocessing=encoder.preprocessing, execution=config.execution, runtime=machine.runtime
+    )
+    return StoredFeatures(encoder, digest, images, open_loader, store, config.augmentation, machine)
+
+
+def open_features(images: Images, encoder: Encoder, config: Config, machine: Machine) -> FeatureSource:
+    if config.architecture.frozen_views:
+        return stored_features(images, encoder, config, machine)
+    loader = build_loader(images, encoder.preprocessing, config.execution, machine.runtime)
+    return LiveFeatures(encoder, loader, machine)
+
+
+def open_feed(task: Task, model: Model, config: Config, machine: Machine) -> Feed:
+    """For a frozen encoder, this encodes every image that the store lacks."""
+    encoder, views = model.encoder, config.architecture.frozen_views
+    if views:
+        return FrozenFeed(stored_features(task.images, encoder, config, machine), task, views, model.whitening)
+    loader = build_loader(task.images, encoder.preprocessing, config.execution, machine.runtime)
+    return ImageFeed(loader, encoder, config.augmentation, machine)
+
+
+def announce(machine: Machine) -> None:
+    runtime, world = machine
+    if world.is_first:
+        logger.info("Running on %s%s", runtime, f", {world.size} processes" if world.size > 1 else "")
