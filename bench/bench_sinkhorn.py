@@ -16,7 +16,8 @@ def loop(logits: Tensor) -> Tensor:
 def pot(logits: Tensor) -> Tensor:
     """POT's batched solver. It scales the second axis last, so rows and clusters change places."""
     solve = pytest.importorskip("ot.batch").bregman_projection_batch
-    return solve((logits.mT / 0.05).exp(), max_iter=3, tol=0, grad="detach")["T"].mT * logits.shape[1]
+    with logits.device:  # It makes its marginals on the default device.
+        return solve((logits.mT / 0.05).exp(), max_iter=3, tol=0, grad="detach")["T"].mT * logits.shape[1]
 
 
 @scales

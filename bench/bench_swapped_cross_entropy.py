@@ -1,11 +1,13 @@
 from typing import Any
 
+import pytest
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from bench.baseline import dense_swapped_loss
 from bench.measure import DEVICE
+from bench.null_gpu import has_no_values
 from bench.op_cases import (
     BASE_CLASSES,
     BASE_ROWS,
@@ -37,6 +39,8 @@ def dense(base: Tensor, novel: Tensor, labels: Tensor, targets: Tensor) -> Tenso
 @scales
 @cases()
 def test_swapped_cross_entropy(benchmark: Any, case: str, scale: int) -> None:
+    if case == "official-style" and has_no_values():
+        pytest.skip("its masks need values")
     rows = scale * (BASE_ROWS + NOVEL_ROWS)
     inputs = [
         unit_rows(VIEWS, rows, BASE_CLASSES).requires_grad_(),

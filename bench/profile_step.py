@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from bench import null_gpu
 from bench.feeds import CONFIG
 from bench.measure import as_in_training
 from bench.steps import auto_step
@@ -27,7 +28,9 @@ def main() -> None:
     for _ in range(step.start_up_calls + 5):
         step(batch)
     wait_for(runtime.device)
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+    # CUDA's profiler needs a real driver.
+    activities = [ProfilerActivity.CPU] if null_gpu.is_active() else [ProfilerActivity.CPU, ProfilerActivity.CUDA]
+    with profile(activities=activities) as profiler:
         for _ in range(_STEPS):
             step(batch)
         wait_for(runtime.device)
