@@ -11,7 +11,7 @@ from comex_fast.evaluation.metrics_text import PROTOCOLS
 from comex_fast.evaluation.published import published
 from comex_fast.evaluation.summary import Row, write_summary
 from comex_fast.jobs.sweep import variants
-from helpers import tiny_flags
+from helpers import photo, tiny_flags, write_tree
 
 
 def test_a_grid_over_seeds_shares_pretraining_and_resumes(tmp_path, capsys):
@@ -62,6 +62,16 @@ def test_a_setting_that_pretraining_uses_gets_a_pretraining_for_each_value(tmp_p
 def test_a_bad_grid_is_refused_before_any_run(grid, words, tmp_path, capsys):
     assert main(["sweep", *tiny_flags(tmp_path), "--grid", grid]) == 2
     assert words in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+def test_a_finished_sweep_notices_a_changed_image(tmp_path, capsys):
+    data = write_tree(tmp_path / "data")
+    flags = tiny_flags(tmp_path / "sweep", preset="digits", data_dir=data, num_base_classes=2, num_novel_classes=2)
+    assert main(["sweep", *flags, "--seeds", "0"]) == 0
+    changed = next((data / "train/cat").iterdir())
+    photo(999).save(changed)
+    assert main(["sweep", *flags, "--seeds", "0"]) == 2
+    assert f"1 changed ({changed.name})" in capsys.readouterr().err
 
 
 def test_the_ablation_is_the_papers_nine_rows():

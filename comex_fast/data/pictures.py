@@ -5,14 +5,16 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import pi_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from comex_fast.data.file_names import is_raw_name
 from comex_fast.data.mending import JPEG_START, PNG_START, mended
 
-pi_heif.register_heif_opener()
+with suppress(ImportError):  # A checkout on an offline machine that lacks it still reads the other formats.
+    from pi_heif import register_heif_opener
+
+    register_heif_opener()
 
 HUGE_PIXELS = 64_000_000
 """If a picture of this size does not fit in memory, the picture is to blame and not the run's settings."""
@@ -78,6 +80,8 @@ def open_picture(path: str | Path) -> Image.Image:
     path = Path(path)
     if is_raw_name(path.name):
         raise Unreadable("a camera's raw files are not supported; export it as JPEG")
+    if path.suffix.lower() in (".heic", ".heif", ".hif") and "HEIF" not in Image.OPEN:
+        raise Unreadable("HEIC needs the package pi-heif")
     if path.is_dir():
         next(path.iterdir(), None)  # A folder is listed only if it cannot be read, and this raises the reason.
     if path.exists() and not path.is_file():

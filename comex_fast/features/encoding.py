@@ -52,7 +52,8 @@ def encode(
     encoder.eval()
     batches = [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
     loading = prefetched(load, batches, loader.prefetch, runtime.device)
-    shown = chore(loading, "features", len(batches), unit="batch", disable=not machine.world.is_first)
+    is_quiet = len(batches) == 1 or not machine.world.is_first
+    shown = chore(loading, "features", len(batches), unit="batch", disable=is_quiet)
     for number, (loaded, batch) in enumerate(zip(shown, batches, strict=True), 1):
         yield batch, features_of(loaded)
         if number % _RETURN_MEMORY_EVERY == 0 and runtime.device.type == "cpu":

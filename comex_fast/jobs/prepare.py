@@ -24,8 +24,8 @@ def prepare(source: Path, target: Path, size: int, quality: int, workers: int | 
         raise InputError(f"{target} and {source} must not lie inside one another")
     if size < 1 or not 1 <= quality <= 100 or (workers is not None and workers < 1):
         raise InputError("--size and --workers must be at least 1, and --quality from 1 to 100")
-    listing = dict(walk(source))
-    if not any(listing.values()):
+    listing = list(walk(source))
+    if not (total := sum(len(paths) for _, paths in listing)):
         raise InputError(f"{source} holds no images")
     _claim(target, {"size": size, "quality": quality})
 
@@ -35,9 +35,9 @@ def prepare(source: Path, target: Path, size: int, quality: int, workers: int | 
     outcomes, damaged = Counter[str](), []
     with (
         ThreadPoolExecutor(workers or os.cpu_count()) as pool,
-        tqdm(total=sum(map(len, listing.values())), unit=" images") as bar,
+        tqdm(total=total, unit=" images") as bar,
     ):
-        for folder, paths in listing.items():
+        for folder, paths in listing:
             mirror = target / os.path.relpath(folder, source)
             mirror.mkdir(exist_ok=True)
             for abandoned in mirror.glob(f".*{PARTIAL_SUFFIX}"):

@@ -14,8 +14,12 @@ from comex_fast.errors import InputError
 from comex_fast.evaluation.published import published
 from comex_fast.evaluation.summary import Row, write_summary
 from comex_fast.files import read_json
+from comex_fast.jobs.given import Given
+from comex_fast.jobs.parts import read_manifest, read_task
 from comex_fast.jobs.train import train
+from comex_fast.machine.process import started
 from comex_fast.runs.folder import RunFolder
+from comex_fast.runs.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 Settings = dict[str, Any]
@@ -71,6 +75,7 @@ def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretr
         for stage in stages:
             limits.check(stage)
             RunFolder(stage.run_folder).check_settings(stage)
+            _check_images(stage)
 
     metrics = {}
     for number, (key, (*pretraining, discovery)) in enumerate(runs.items(), 1):
@@ -85,6 +90,18 @@ def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretr
         for variant in chosen
     ]
     return write_summary(rows, folder)
+
+
+def _check_images(config: Config) -> None:
+    """A finished run is not opened again, so this is where its images are found to have changed."""
+    run = RunFolder(config.run_folder)
+    if not run.config.exists():
+        return
+    with started(config.execution) as machine:
+        manifest = read_manifest(run, config, machine, Given())
+        assert manifest is not None
+        task, _ = read_task(config, machine, left_out=manifest.left_out)
+    run.check_images(manifest, Manifest.of(task), in_order=False)
 
 
 def _plan(config: Config, variant: Variant, seed: int, pretraining_seed: int, folder: Path) -> list[Config]:

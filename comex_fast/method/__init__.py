@@ -1,1 +1,1 @@
-"""The method: tensors in, tensors out."""
+"""ComEx: the experts, the queue and the objective. Tensors in, tensors out."""

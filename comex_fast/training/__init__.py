@@ -1,1 +1,1 @@
-"""The loop, the step, the schedule, distribution and logging."""
+"""The loop, the step, the schedule and logging."""
