@@ -17,8 +17,6 @@ from comex_fast.features import sources
 from comex_kernels.backends import HAS_TRITON
 from helpers import album_config, write_album
 
-needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
-
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):

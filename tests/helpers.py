@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -15,7 +16,9 @@ from comex_fast.config import flag
 from comex_fast.jobs.parts import new_model, open_feed, read_task
 from comex_fast.machine.process import started
 from comex_fast.training.trainer import Trainer
+from comex_kernels.backends import HAS_TRITON
 
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 PROGRAM = [sys.executable, "-m", "comex_fast"]
 TINY = {
     "recipe": "paper",

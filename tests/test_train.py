@@ -17,8 +17,7 @@ from comex_fast.cli import main
 from comex_fast.config import Config
 from comex_fast.presets import PRESETS
 from comex_fast.runs.folder import write_tensors
-from conftest import needs_triton
-from helpers import PROGRAM, assert_same_weights, photo, tiny, tiny_flags, write_tree
+from helpers import PROGRAM, assert_same_weights, needs_triton, photo, tiny, tiny_flags, write_tree
 
 TWO_AND_TWO = {"num_base_classes": 2, "num_novel_classes": 2}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import needs_triton
+from helpers import needs_triton
 
 # Kilobytes of shared memory for one block, from NVIDIA's CUDA programming guide.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

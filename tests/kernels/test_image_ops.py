@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from comex_fast.config import Augmentation
 from comex_fast.data.colour import draw_colours
 from comex_kernels import Shares, colour_views, resized_crops
-from conftest import needs_triton
+from helpers import needs_triton
 from kernel_cases import DTYPES, assert_close
 
 RAW = (0, 0, 0), (1 / 255,) * 3

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from comex_kernels import cosine_logits, queue_aggregate, sinkhorn, swapped_cross_entropy
-from conftest import needs_triton
+from helpers import needs_triton
 from kernel_cases import DTYPES, assert_close
 
 x = torch.ones

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from comex_kernels import swapped_cross_entropy
-from conftest import needs_triton
+from helpers import needs_triton
 from kernel_cases import (
     DTYPES,
     LAYOUTS,

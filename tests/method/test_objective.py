@@ -11,7 +11,7 @@ from comex_fast.method.objective import Discovery, Pretraining
 from comex_fast.method.official_names import expert_tensors
 from comex_fast.method.queue import Queue
 from comex_fast.ops import Ops
-from conftest import needs_triton
+from helpers import needs_triton
 from op_counter import OpCounter
 
 DIM = 12

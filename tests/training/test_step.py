@@ -12,8 +12,7 @@ from comex_fast import InputError, preset
 from comex_fast.training import cuda_graph
 from comex_fast.training.kernel_choice import choose_encoder_kernels, choose_objective_kernels
 from comex_fast.training.phases import plan_discovery, plan_pretraining
-from conftest import needs_triton
-from helpers import tiny, trainer_for
+from helpers import needs_triton, tiny, trainer_for
 from op_counter import OpCounter
 
 EVERY_COLOUR = dict.fromkeys(["jitter_prob", "grey_prob", "blur_prob", "solarise_prob", "equalise_prob"], 0.5)
