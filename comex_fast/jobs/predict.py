@@ -8,8 +8,10 @@ from pathlib import Path
 from PIL import Image
 
 from comex_fast.bars import chore
+from comex_fast.data.file_names import is_picture_name
 from comex_fast.data.index import walk
 from comex_fast.data.pictures import Unreadable, least_side, read_picture
+from comex_fast.data.probing import Kind, probe
 from comex_fast.errors import InputError
 from comex_fast.inference.classifier import Classifier
 from comex_fast.inference.predictor import check_count, check_threshold, write_answers
@@ -29,7 +31,7 @@ def predict(
         raise InputError(f"there is no file or folder {', '.join(missing)}")
     if out.suffix.lower() != ".csv":
         raise InputError(f"--out must name a .csv file, not {out}")
-    if next(_files(paths), None) is None:
+    if all(path.is_dir() for path in paths) and not any(map(_may_be_picture, _files(paths))):
         raise InputError("those paths hold no images")
     classifier, waiting = Classifier(run, find_device(device)), deque[str]()
     least = least_side(classifier.config.preprocessing.image_size)
@@ -52,3 +54,7 @@ def predict(
 def _files(paths: Sequence[Path]) -> Iterator[str]:
     for path in paths:
         yield from (name for _, names in walk(path) for name in names) if path.is_dir() else [str(path)]
+
+
+def _may_be_picture(path: str) -> bool:
+    return is_picture_name(Path(path).name) or probe(path)[2] != Kind.DAMAGED

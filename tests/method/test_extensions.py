@@ -5,7 +5,8 @@ import torch
 from test_objective import DIM, build
 from torch.distributions import Categorical, kl_divergence
 
-from comex_fast.discovery.spectral import graph_clusters, nearest
+from comex_fast.discovery.neighbours import graph_neighbours
+from comex_fast.discovery.spectral import graph_clusters
 from comex_fast.discovery.whitening import Whitening
 from comex_fast.evaluation.metrics import matched
 from comex_fast.method.divergences import between_sets, between_views
@@ -71,7 +72,7 @@ def blobs(rows):
 
 def test_neighbours_stay_within_half_a_class():
     features, labels = blobs(24)
-    found = nearest(features, 10, classes=4)
+    found = graph_neighbours(features, 10, classes=4)
     assert found[:, 0].tolist() == list(range(24))
     assert labels[found].tolist() == [[label] * 3 for label in labels.tolist()]
 

@@ -26,13 +26,13 @@ def exact_convolutions(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
 
 
-def losses(config, steps=4, phase=1, prepare=lambda step: None):
+def losses(config, steps=4, phase=1, prepare=lambda step: None, rate=0.01):
     with trainer_for(config) as (trainer, task):
         phase = (plan_pretraining, plan_discovery)[phase](task, config, 1)
         step, values = trainer.build_step(phase), []
         prepare(step)
         for index, batch in enumerate(trainer.feed.batches(phase.sampler.draws(0, steps), phase.image_size)):
-            step.learning_rate.fill_(0.01 * (1 + index))
+            step.learning_rate.fill_(rate * (1 + index))
             step.totals.zero_()
             step(batch)
             values.append(float(step.totals[0]))
@@ -70,8 +70,9 @@ def test_mixed_precision_follows_fp32(precision, device, tmp_path):
         step.scaler = torch.amp.GradScaler(device.type, init_scale=64.0, enabled=step.scaler.is_enabled())
         steps.append(step)
 
-    mixed = losses(config.with_settings(precision=precision), 8, prepare=keep_without_skipped_steps)
-    exact = losses(config, 8)
+    # At the usual rate this small model is chaotic, and magnifies any rounding.
+    mixed = losses(config.with_settings(precision=precision), 8, prepare=keep_without_skipped_steps, rate=0.001)
+    exact = losses(config, 8, rate=0.001)
     assert mixed == pytest.approx(exact, rel=0.02)
     assert exact[-1] < 0.8 * exact[0], "a curve this flat would match one that learns nothing"
     assert steps[0].scaler.is_enabled() == (precision == "fp16")
