@@ -57,5 +57,7 @@ def cut(picture: np.ndarray, box: np.ndarray, size: int, interpolation: str) -> 
     height, width, _ = picture.shape
     left, top, right, bottom = pixel_boxes(box, np.array([width, height])).tolist()
     region = np.ascontiguousarray(picture[top:bottom, min(left, right) : max(left, right)])
-    resized = interpolate(torch.from_numpy(region[None]).permute(0, 3, 1, 2), size, mode=interpolation, antialias=True)
+    # numpy would give the new axis a stride of 0, which hides the layout from torch and doubles the time.
+    batch = torch.from_numpy(region).unsqueeze(0).permute(0, 3, 1, 2)
+    resized = interpolate(batch, size, mode=interpolation, antialias=True)
     return (resized.flip(3) if left > right else resized)[0].permute(1, 2, 0).numpy()

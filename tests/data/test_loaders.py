@@ -21,6 +21,7 @@ from comex_fast.data.probing import Kind
 from comex_fast.data.resident import ResidentLoader
 from comex_fast.data.sampling import Sampler
 from comex_fast.data.task import Task
+from comex_fast.data.torch_loader import cut
 from comex_fast.machine.runtime import has_dali, resolve
 from comex_fast.training.loader_choice import build_loader
 from comex_kernels.backends import triton_is_interpreted
@@ -57,6 +58,11 @@ def whole(count, size=48):
 def distance(loaded, picture):
     expected = vision.pil_to_tensor(picture.convert("RGB").resize(loaded.shape[-2:], Image.Resampling.BILINEAR))
     return float((loaded.cpu().float() - expected).abs().mean())
+
+
+@pytest.mark.parametrize("box", [[0.1, 0.2, 0.9, 0.7], [0.9, 0.2, 0.1, 0.7]], ids=["plain", "mirrored"])
+def test_a_crop_is_resized_with_its_channels_interleaved(box):
+    assert cut(np.zeros((60, 80, 3), np.uint8), np.float32(box), 32, "bilinear").flags.c_contiguous
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])

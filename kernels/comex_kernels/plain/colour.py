@@ -125,15 +125,17 @@ def _equalise(images: Tensor, _: Tensor) -> Tensor:
 
 def _blur(images: Tensor, numbers: Tensor) -> Tensor:
     """A Gaussian along each axis in turn. Sums of shifted slices fuse under compilation; a convolution would not."""
-    offsets = torch.arange(-layout.BLUR_RADIUS, layout.BLUR_RADIUS + 1, device=images.device).view(-1, 1, 1, 1, 1)
+    radius = layout.BLUR_RADIUS
+    offsets = torch.arange(-radius, radius + 1, device=images.device).view(-1, 1, 1, 1, 1)
     weights = (-0.5 * (offsets / numbers[0, :, None].clamp_min(1e-3)) ** 2).softmax(0)
     weights = torch.where(weights > 1e-12, weights, 0)  # Subnormal numbers are very slow on Intel's cores.
-    for axis in (2, 3):
+    for axis in (3, 2):
         size = images.shape[axis]
         edges = images.narrow(axis, 0, 1), images.narrow(axis, size - 1, 1)
-        first, last = (edge.repeat_interleave(layout.BLUR_RADIUS, axis) for edge in edges)
+        first, last = (edge.repeat_interleave(radius, axis) for edge in edges)
         padded = torch.cat([first, images, last], axis)
-        images = weights[0] * padded.narrow(axis, 0, size)
-        for shift in range(1, len(weights)):
-            images = images + weights[shift] * padded.narrow(axis, shift, size)
+        images = weights[radius] * padded.narrow(axis, radius, size)
+        for shift in range(radius):
+            pair = padded.narrow(axis, shift, size) + padded.narrow(axis, 2 * radius - shift, size)
+            images = images + weights[shift] * pair
     return images
