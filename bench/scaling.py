@@ -78,11 +78,14 @@ def in_new_process(function: Any, *args: Any) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.scaling", description=__doc__)
     parser.add_argument("jpegs", type=Path)
-    folder = parser.parse_args().jpegs
+    parser.add_argument(
+        "--per-class", type=int, nargs="+", default=(143, 1430), help="the files in each tree's classes"
+    )
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        photos = [Path(shutil.copy(path, scratch)) for _, paths in walk(folder) for path in paths]
-        roots, rows = [Path(scratch, name) for name in ("small", "large")], []
-        for root, per_class in zip(roots, (143, 1430), strict=True):
+        photos = [Path(shutil.copy(path, scratch)) for _, paths in walk(arguments.jpegs) for path in paths]
+        roots, rows = [Path(scratch, name) for name in map(str, arguments.per_class)], []
+        for root, per_class in zip(roots, arguments.per_class, strict=True):
             write_tree(root, photos, per_class)
             rows += [[index, *in_new_process(start_up, root)] for index in ("first run", "cached")]
         print(markdown_table(["Index", "Files", "Start-up (s)", "Peak memory added (MB)"], rows), flush=True)
