@@ -69,6 +69,20 @@ def backend(request):
     return request.getfixturevalue("kernels") if request.param == "triton" else "torch"
 
 
+@pytest.fixture(params=["torch", "triton-0", "triton-1", "triton-2", "triton-3"])
+def each_candidate(request):
+    """A backend's name, with the kernels held to each of their candidates in turn."""
+    name, _, position = request.param.partition("-")
+    if name == "torch":
+        yield name
+        return
+    request.getfixturevalue("kernels")
+    from comex_kernels.fused import tuning
+
+    with tuning.pinned(int(position)):
+        yield name
+
+
 @pytest.fixture(scope="session")
 def dinov2(tmp_path_factory):
     """A folder with a tiny random DINOv2."""

@@ -12,6 +12,7 @@ import torch
 from bench import null_gpu
 
 ROOT = Path(__file__).parent.parent
+CUDA_TESTS = sorted((ROOT / "tests" / "cuda").glob("test_*.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -22,9 +23,7 @@ def available():
         pytest.skip(reason or "these tests run on the GPU itself")
 
 
-@pytest.mark.parametrize(
-    "tests", ["cuda/test_jobs.py", "cuda/test_loading.py", "cuda/test_capture_rules.py", "data/test_loaders.py"]
-)
+@pytest.mark.parametrize("tests", [*(f"cuda/{path.name}" for path in CUDA_TESTS), "data/test_loaders.py"])
 def test_with_values(tests):
     command = [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", f"tests/{tests}"]
     run = subprocess.run(command, cwd=ROOT, env=null_gpu.environment(values=True), capture_output=True, text=True)

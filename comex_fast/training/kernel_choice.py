@@ -11,7 +11,7 @@ from comex_fast.method.model import Model
 from comex_fast.ops import Ops
 from comex_fast.training.kernel_check import choose_backends, encoder_faults, objective_faults
 from comex_fast.training.kernel_race import race, slower_ops
-from comex_fast.training.op_calls import encoder_calls, objective_calls
+from comex_fast.training.op_calls import Calls, encoder_calls, objective_calls
 from comex_fast.training.phases import Phase
 from comex_kernels import Backend
 
@@ -37,17 +37,23 @@ def choose_objective_kernels(model: Model, phase: Phase, config: Config, machine
         features = features.to(runtime.dtype)
     labels = torch.randint(experts.num_base, (phase.sampler.base_rows,), generator=rng).to(runtime.device)
     objective = phase.objective(experts, config.objective, Ops.on("torch"))
-    faults = objective_faults(objective_calls(objective, features, labels, runtime))
-    return KernelChoice(_replacements(faults, config, machine))
+    calls = objective_calls(objective, features, labels, runtime)
+    return _choose(calls, objective_faults(calls), config, machine)
 
 
 def choose_encoder_kernels(model: Model, phase: Phase, config: Config, machine: Machine) -> KernelChoice:
-    """Check the encoder's kernels likewise. Under `auto`, keep only those that beat torch on this card."""
+    """Check the encoder's kernels likewise."""
     runtime, world = machine
     if runtime.backend != "triton" or config.architecture.frozen_views:
         return KernelChoice()
     calls = encoder_calls(model.encoder, config.augmentation, phase.batch_rows // world.size, runtime)
-    replaced = _replacements(encoder_faults(calls), config, machine)
+    return _choose(calls, encoder_faults(calls), config, machine)
+
+
+def _choose(calls: Calls, faults: dict[str, str], config: Config, machine: Machine) -> KernelChoice:
+    """Under `auto`, keep only the working kernels that beat torch on this card."""
+    runtime, world = machine
+    replaced = _replacements(faults, config, machine)
     if config.execution.backend != "auto" or runtime.device.type != "cuda":
         return KernelChoice(replaced)
     working = {name: calls[name] for name in calls if name not in replaced}

@@ -1,4 +1,4 @@
-"""Times each of the encoder's fused ops against torch on the run's own card, so that `auto` keeps the faster."""
+"""Times each fused op against torch on the run's own card, so that `auto` keeps the faster."""
 
 import logging
 import time

@@ -46,7 +46,7 @@ def objective_calls(objective: Pretraining | Discovery, features: Tensor, labels
     calls: Calls = defaultdict(list)
 
     def record(name: str, *args: Any, **kwargs: Any) -> Tensor:
-        calls[name].append(Call(name, args, kwargs))
+        calls[name].append(Call(name, tuple(map(_as_leaf, args)), kwargs))
         return getattr(comex_kernels, name)(*args, **kwargs, backend="torch")
 
     trial = copy.deepcopy(objective).to(runtime.device).train().requires_grad_()
@@ -56,6 +56,11 @@ def objective_calls(objective: Pretraining | Discovery, features: Tensor, labels
     with runtime.autocast():
         trial(features.detach().requires_grad_(), labels)
     return calls
+
+
+def _as_leaf(arg: Any) -> Any:
+    """A tensor's history belongs to the stream that made it, which a capture of its gradient must not wait for."""
+    return arg.detach().requires_grad_(arg.requires_grad) if isinstance(arg, Tensor) else arg
 
 
 def encoder_calls(encoder: Encoder, recipe: Augmentation, rows: int, runtime: Runtime) -> Calls:

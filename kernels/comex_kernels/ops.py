@@ -6,29 +6,46 @@ The torch backend also takes float64 and then returns it.
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from comex_kernels.backends import Backend, select
+from comex_kernels.race import run
 
 
 def sinkhorn(
-    logits: Tensor, epsilon: float = 0.05, iters: int = 3, *, prior: Tensor | None = None, backend: Backend = "auto"
+    logits: Tensor,
+    epsilon: float = 0.05,
+    iters: int = 3,
+    *,
+    prior: Tensor | None = None,
+    group: ProcessGroup | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Soft assignments of N rows to K clusters by Sinkhorn-Knopp, without gradient.
 
     Starts from `exp(logits / epsilon)`, then `iters` times scales the columns to equal sums and the rows to sum 1.
     `prior` [..., K] holds non-negative weights, on any scale, for the column sums to follow instead.
+    A logit of -inf gets no mass, and a row or column that has no other is all zeros.
+
+    With a process `group`, the columns are balanced over the rows of all its ranks, and each rank gets its own rows
+    back. All must call it, with equal arguments but for the rows, of which a rank may have any number or none.
 
     logits [..., N, K] -> [..., N, K]
     """
-    implementation = select(backend, logits=logits, prior=prior)
     _require_matrices(logits=logits)
+    if group is not None and logits.shape[-2] == 0:  # The other ranks wait for its sums.
+        masked_row = logits.new_full((*logits.shape[:-2], 1, logits.shape[-1]), -torch.inf)
+        return sinkhorn(masked_row, epsilon, iters, prior=prior, group=group, backend=backend)[..., :0, :]
+    implementation = select(backend, logits=logits, prior=prior)
     _require_positive(epsilon=epsilon, iters=iters)
     if prior is not None:
         if prior.shape[-1:] != logits.shape[-1:]:
             raise ValueError(f"prior {tuple(prior.shape)} needs one weight for each of {logits.shape[-1]} clusters")
         logits, prior = _broadcast(logits=logits, prior=prior.unsqueeze(-2))
     with torch.no_grad():
-        return implementation.sinkhorn(logits, prior, float(epsilon), iters)
+        if group is not None:
+            return implementation.sinkhorn(logits, prior, float(epsilon), iters, group)
+        return run(backend, implementation, "sinkhorn", logits, prior, float(epsilon), iters)
 
 
 def queue_aggregate(
@@ -71,16 +88,8 @@ def queue_aggregate(
 
     feats, *constants = _broadcast(**tensors)
     queue_feats, queue_targets, *own = (tensor.detach() if tensor.requires_grad else tensor for tensor in constants)
-    return implementation.queue_aggregate(
-        feats,
-        queue_feats,
-        queue_targets,
-        own[0] if own else None,
-        ready,
-        float(temperature),
-        float(alpha),
-        float(sharp),
-    )
+    arguments = feats, queue_feats, queue_targets, own[0] if own else None, ready
+    return run(backend, implementation, "queue_aggregate", *arguments, float(temperature), float(alpha), float(sharp))
 
 
 def cosine_logits(feats: Tensor, prototypes: Tensor, *, backend: Backend = "auto") -> Tensor:
@@ -91,7 +100,7 @@ def cosine_logits(feats: Tensor, prototypes: Tensor, *, backend: Backend = "auto
     implementation = select(backend, feats=feats, prototypes=prototypes)
     _require_matrices(feats=feats, prototypes=prototypes)
     _require_equal("feature widths", feats=feats.shape[-1], prototypes=prototypes.shape[-1])
-    return implementation.cosine_logits(*_broadcast(feats=feats, prototypes=prototypes))
+    return run(backend, implementation, "cosine_logits", *_broadcast(feats=feats, prototypes=prototypes))
 
 
 def swapped_cross_entropy(
@@ -114,7 +123,7 @@ def swapped_cross_entropy(
 
     A base row's target is its entry of `labels` [Nb], below `Cb`. A novel row's is its entry of `targets`
     [H, T, Nn, K], over the last K columns. The first T <= V views give targets and every other view predicts them.
-    Gradient flows to both logits and to `targets`.
+    Gradient flows to both logits and to `targets`. A logit of -inf masks its class, and costs nothing without a target.
 
     Returns [H, V, Nb + Nn], scaled so that its mean is the mean over all pairs of views.
     """
@@ -130,9 +139,8 @@ def swapped_cross_entropy(
             f"with {num_base_classes} base classes, {shapes} are not two or more views of the class experts' "
             "or the batch experts' layout; see help(swapped_cross_entropy)"
         )
-    return implementation.swapped_cross_entropy(
-        base_logits, novel_logits, labels, targets, num_base_classes, float(temperature)
-    )
+    arguments = base_logits, novel_logits, labels, targets, num_base_classes, float(temperature)
+    return run(backend, implementation, "swapped_cross_entropy", *arguments)
 
 
 def _is_expert_layout(base: torch.Size, novel: torch.Size, labels: torch.Size, targets: torch.Size, cb: int) -> bool:

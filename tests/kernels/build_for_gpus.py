@@ -2,7 +2,9 @@
 
 A program of its own, because Triton's interpreter and compiler cannot share a process:
 
-    python tests/kernels/build_for_gpus.py 90 cifar100-50:bf16 large:fp32 encoder-imagenet-a:bf16
+    python tests/kernels/build_for_gpus.py 90 cifar100-50:bf16 large:fp32 sinkhorn-64x65536:fp32 encoder-imagenet-a:bf16
+
+Each of an op's candidates is built. Candidate 0 is the one that runs where nothing is timed.
 """
 
 import json
@@ -10,7 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,8 +28,10 @@ from comex_fast.method.objective import Discovery
 from comex_fast.ops import Ops
 from comex_fast.training.op_calls import random_views
 from comex_kernels import backends, cosine_logits, queue_aggregate, sinkhorn
+from comex_kernels.fused import tuning
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+MOST_CANDIDATES = 4
 
 
 def autocast(dtype):
@@ -88,6 +92,20 @@ def library_calls(rows, queue_size, width, clusters, dtype):
     cosine_logits(zeros(rows, width), zeros(clusters, width), backend="triton").sum().backward()
 
 
+def run(name, dtype):
+    library = {"large": (4096, 5000, 256, 3000), "ones": (1, 1, 1, 1)}
+    if name in library:
+        library_calls(*library[name], dtype)
+    elif name.startswith("sinkhorn-"):
+        shape = [int(size) for size in name.removeprefix("sinkhorn-").split("x")]
+        sinkhorn(torch.empty(shape, dtype=dtype), backend="triton")
+    elif name.startswith("encoder-"):
+        encoder_step(name.removeprefix("encoder-"), dtype)
+    else:
+        preset_step(name, dtype)
+
+
+@cache
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -99,6 +117,7 @@ def resources(kernel):
         "registers": registers,
         "spilled": stack,
         "has_dot": "tt.dot" in kernel.asm["ttir"],
+        "wgmma": "wgmma.mma_async" in kernel.asm["ptx"],
         "tensor_cores": bool(re.search(r"\bmma\.sync|wgmma\.mma_async|tcgen05\.mma", kernel.asm["ptx"])),
     }
 
@@ -115,21 +134,22 @@ def main(architecture, workloads):
 
     def build(kernel, grid, *args, **options):
         compiled = kernel.warmup(*args, grid=grid, **options)
-        built[compiled.hash] = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}", compiled
+        built[compiled.hash, grid] = (
+            f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}",
+            grid[0],
+            compiled,
+        )
 
     triton.JITFunction.__getitem__ = lambda kernel, grid: partial(build, kernel, grid)
     for workload in workloads:
         name, precision = workload.split(":")
-        library = {"large": (4096, 5000, 256, 3000), "ones": (1, 1, 1, 1)}
-        if name in library:
-            library_calls(*library[name], DTYPES[precision])
-        elif name.startswith("encoder-"):
-            encoder_step(name.removeprefix("encoder-"), DTYPES[precision])
-        else:
-            preset_step(name, DTYPES[precision])
-        for kernel, compiled in built.values():
-            print(json.dumps({"workload": workload, "kernel": kernel} | resources(compiled)), flush=True)
-        built.clear()
+        for candidate in range(1 if name.startswith("encoder-") else MOST_CANDIDATES):
+            with tuning.pinned(candidate):
+                run(name, DTYPES[precision])
+            for kernel, programs, compiled in built.values():
+                about = {"workload": workload, "candidate": candidate, "kernel": kernel, "programs": programs}
+                print(json.dumps(about | resources(compiled)), flush=True)
+            built.clear()
 
 
 if __name__ == "__main__":

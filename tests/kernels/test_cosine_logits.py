@@ -32,6 +32,16 @@ def test_equals_float64(seed, backend, device):
     assert_same_with_gradients(rng, partial(cosine_logits, backend=backend), cosine64, [feats, prototypes], dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_blocks_along_every_axis(dtype, each_candidate, device):
+    rng = np.random.default_rng(0)
+    feats, prototypes = unit_rows(rng, 2, 70, 80).to(device, dtype), unit_rows(rng, 2, 75, 80).to(device, torch.float32)
+    op = partial(cosine_logits, backend=each_candidate)
+    assert_same_with_gradients(rng, op, cosine64, [feats, prototypes], dtype)
+    # Features in bfloat16 must not round the prototypes to their own precision.
+    assert_close(op(feats, prototypes), cosine64(feats, prototypes), scale=1.0)
+
+
 @pytest.mark.parametrize("length", [0, 5e-13])
 def test_a_row_below_the_norms_floor(length, backend, device):
     rng = np.random.default_rng(0)

@@ -49,9 +49,15 @@ def test_mixing_and_sharpening(alpha, sharp, backend, device):
     check(rng, make(rng, device), backend, alpha=alpha, sharp=sharp)
 
 
-def test_many_blocks_along_every_axis(backend, device):
-    rng = np.random.default_rng(0)
-    check(rng, make(rng, device, shape=(18, 70, 130, 260)), backend, alpha=0.5, sharp=0.5)
+@pytest.mark.parametrize("multiprocessors", [4, 132], ids=["long spans", "short spans"])
+def test_many_blocks_along_every_axis(multiprocessors, each_candidate, device, monkeypatch):
+    if each_candidate == "triton":
+        from comex_kernels.fused import queue
+
+        monkeypatch.setattr(queue, "MULTIPROCESSORS", multiprocessors)
+        monkeypatch.setattr(queue, "candidates", queue.candidates.__wrapped__)
+    rng, (slots, clusters) = np.random.default_rng(0), (270, 40) if multiprocessors == 4 else (40, 260)
+    check(rng, make(rng, device, shape=(70, slots, 40, clusters)), each_candidate, alpha=0.5, sharp=0.5)
 
 
 def test_one_queue_serves_many_problems(backend, device):

@@ -6,19 +6,15 @@ from comex_kernels import sinkhorn
 from kernel_cases import DTYPES, LAYOUTS, assert_close, laid_out, pick, sinkhorn64, sizes
 
 
-@pytest.fixture(params=["whole", "tiled"])
-def path(request, backend, monkeypatch):
-    """Sends small problems down the path for large ones too."""
-    if request.param == "tiled":
-        if backend == "torch":
-            pytest.skip("the torch version has one path")
-        monkeypatch.setattr("comex_kernels.fused.sinkhorn_knopp.WHOLE_CELLS", 0)
+@pytest.fixture
+def backend(each_candidate):
+    return each_candidate
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_equals_float64(seed, backend, path, device):
+def test_equals_float64(seed, backend, device):
     rng = np.random.default_rng(seed)
-    shape = [*pick(rng, [(), (2,), (2, 2)]), *sizes(rng, 2)]
+    shape = [*pick(rng, [(), (2,), (2, 1)]), *sizes(rng, 2, largest=50)]
     logits = laid_out(torch.from_numpy(rng.uniform(-1, 1, shape)), LAYOUTS[seed % 4], DTYPES[seed % 3], device)
     epsilon, iters = pick(rng, [0.05, 0.01, 1.0]), pick(rng, [1, 3, 5])
     prior = pick(rng, [None, shape[-1:], shape[:-2] + shape[-1:]])
@@ -57,35 +53,82 @@ def with_lost_row(rng):
         (lambda rng: 30 + cosines(rng), torch.float32, 0.01),
     ],
 )
-def test_where_exp_would_overflow(make, dtype, epsilon, backend, path, device):
+def test_where_exp_would_overflow(make, dtype, epsilon, backend, device):
     logits = torch.from_numpy(make(np.random.default_rng(0))).to(device, dtype)
     assert_close(sinkhorn(logits, epsilon, backend=backend), sinkhorn64(logits, epsilon))
 
 
 @pytest.mark.parametrize("epsilon", [1e-9, 1e-4, 1e6])
-def test_rows_sum_to_one_at_any_epsilon(epsilon, backend, path, device):
+def test_rows_sum_to_one_at_any_epsilon(epsilon, backend, device):
     plan = sinkhorn(
         torch.from_numpy(cosines(np.random.default_rng(0))).to(device, torch.float32), epsilon, backend=backend
     )
     assert_close(plan.sum(-1), torch.ones(40, device=device))
 
 
-def test_columns_follow_the_prior_even_to_zero(backend, path, device):
+def test_columns_follow_the_prior_even_to_zero(backend, device):
     logits = torch.from_numpy(cosines(np.random.default_rng(0))[:, :4]).to(device, torch.float32)
     plan = sinkhorn(logits, 0.5, 20, prior=torch.tensor([5.0, 0, 2, 1], device=device), backend=backend)
     assert_close(plan.sum(0), torch.tensor([25.0, 0, 10, 5], device=device))
 
 
-@pytest.mark.parametrize("shape", [(2, 179, 210), (300, 600)])
+@pytest.mark.parametrize("shape", [(2, 40, 130), (5, 270), (270, 3)])
 def test_many_blocks(shape, backend, device):
     logits = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, shape)).to(device, torch.float32)
     assert_close(sinkhorn(logits, backend=backend), sinkhorn64(logits))
 
 
 @pytest.mark.slow
-def test_4096_rows_by_3000_clusters(backend, device):
-    logits = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, (4096, 3000))).to(device, torch.float32)
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("shape", [(4096, 3000), (64, 65_536)])
+def test_the_shapes_of_swav_and_dinov2(shape, backend, device):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    logits = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, shape)).to(device, torch.float32)
     assert_close(sinkhorn(logits, backend=backend), sinkhorn64(logits))
+
+
+def test_a_program_that_loops_over_several_tiles(backend, device, monkeypatch):
+    if backend == "triton":
+        from comex_kernels.fused import sinkhorn_knopp
+
+        monkeypatch.setattr(sinkhorn_knopp, "_MOST_CHUNKS", 2)
+        monkeypatch.setattr(sinkhorn_knopp, "candidates", sinkhorn_knopp.candidates.__wrapped__)
+    logits = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, (70, 270))).to(device, torch.float32)
+    assert_close(sinkhorn(logits, backend=backend), sinkhorn64(logits))
+
+
+@pytest.mark.parametrize("prior", [None, [1.0, 1e-20, 1e-30, 2.0]])
+def test_many_iterations_revive_cells_that_had_underflowed(prior, backend, device):
+    """Most rows want one column by a margin of e^120, and the balance must wear that down."""
+    logits = torch.eye(4)[[0] * 13 + [1, 2, 3]].to(device) * 6
+    prior = None if prior is None else torch.tensor(prior, device=device)
+    assert_close(sinkhorn(logits, iters=60, prior=prior, backend=backend), sinkhorn64(logits, iters=60, prior=prior))
+
+
+def test_masked_logits_get_no_mass(backend, device):
+    rng = np.random.default_rng(0)
+    logits = torch.from_numpy(np.where(rng.random((40, 7)) < 0.2, -np.inf, cosines(rng))).to(device, torch.float32)
+    logits[3] = logits[:, 0] = -torch.inf
+    rest = torch.arange(40, device=device) != 3
+    expected = torch.zeros_like(logits, dtype=torch.float64)
+    expected[rest, 1:] = sinkhorn64(logits[rest, 1:], iters=5)
+    assert_close(sinkhorn(logits, iters=5, backend=backend), expected)
+
+
+def test_a_nan_is_not_hidden(backend, device):
+    logits = torch.rand(20, 5, device=device)
+    logits[3, 2] = torch.nan
+    assert sinkhorn(logits, backend=backend)[3, 2].isnan()
+
+
+def test_the_logits_stay_as_they_were(backend, device):
+    logits = torch.rand(6, 5, device=device)
+    before = logits.clone()
+    with torch.autocast(device.type, torch.float16):
+        plan = sinkhorn(logits, backend=backend)
+    assert torch.equal(logits, before)
+    assert_close(plan, sinkhorn64(logits))
 
 
 def test_takes_no_gradient(backend, device):

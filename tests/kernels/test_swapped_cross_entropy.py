@@ -7,6 +7,7 @@ from helpers import needs_triton
 from kernel_cases import (
     DTYPES,
     LAYOUTS,
+    assert_close,
     assert_same_with_gradients,
     cross_entropy64,
     distributions,
@@ -49,8 +50,38 @@ def test_every_axis_of_one_size(experts, backend, device):
 
 
 @pytest.mark.parametrize("experts", ["class", "batch"])
-def test_logits_that_are_not_cosines(experts, backend, device):
-    check(np.random.default_rng(0), backend, device, experts, (1, 3, 4, 70, 70), reach=30)
+def test_logits_that_are_not_cosines(experts, each_candidate, device):
+    check(np.random.default_rng(0), each_candidate, device, experts, (1, 5, 6, 70, 70), reach=30)
+
+
+@pytest.mark.parametrize("experts", ["class", "batch"])
+def test_masked_logits_count_as_very_low_ones(experts, backend, device):
+    torch.manual_seed(0)
+    shapes = [(2, 5, 4), (2, 2, 5, 3)] if experts == "class" else [(2, 2, 7), (2, 2, 3, 7)]
+    base, novel, targets = (torch.rand(shape, device=device) for shape in [*shapes, (2, 2, 3, 3)])
+    labels = torch.tensor([0, 2], device=device)
+    base[..., 1] = novel[..., -1] = -torch.inf
+    targets[..., -1] = 0
+    if experts == "class":
+        base[:, 3] = -torch.inf  # A whole expert's row.
+    leaves = [tensor.requires_grad_() for tensor in (base, novel, targets)]
+    exact = [tensor.detach().double().clamp_min(-1e3).requires_grad_() for tensor in leaves]
+
+    losses = swapped_cross_entropy(base, novel, labels, targets, 4, backend=backend)
+    expected = cross_entropy64(exact[0], exact[1], labels, exact[2], 4)
+
+    assert_close(losses, expected)
+    grads, exact_grads = torch.autograd.grad(losses.sum(), leaves), torch.autograd.grad(expected.sum(), exact)
+    exact_grads[2][..., -1] = 0  # A masked class sends its target no gradient.
+    for grad, exact_grad in zip(grads, exact_grads, strict=True):
+        assert_close(grad, exact_grad)
+
+
+def test_a_target_on_a_masked_logit_costs_infinity(backend, device):
+    base, novel, targets = (torch.rand(shape, device=device) for shape in [(2, 2, 3), (1, 2, 2, 2), (1, 2, 1, 2)])
+    base[:, 0, 0] = novel[:, :, 1, 1] = -torch.inf
+    losses = swapped_cross_entropy(base, novel, torch.tensor([0], device=device), targets, 3, backend=backend)
+    assert losses.isposinf().all()
 
 
 @needs_triton

@@ -100,6 +100,7 @@ def test_the_queue_holds_the_latest_rows(size, full, held):
 @needs_triton
 def test_the_triton_step_asks_little_of_the_device(monkeypatch, device):
     import kernel_guards
+    from comex_kernels.fused import tuning
 
     launches = []
     for module in kernel_guards.KERNEL_MODULES:
@@ -111,10 +112,10 @@ def test_the_triton_step_asks_little_of_the_device(monkeypatch, device):
         labels = torch.randint(50, (128,), device=device)
         objective.to(device)
         launches.clear()
-        with OpCounter() as counter:
+        with OpCounter() as counter, tuning.pinned(0):
             objective.experts.normalise_prototypes()
             objective(features, labels).loss.backward()
         assert counter.waits == 0
-        assert launches.count("comex_kernels.fused.sinkhorn_knopp") == 2
+        assert launches.count("comex_kernels.fused.sinkhorn_kernels") == 2
         totals.append(counter.work.total() + len(launches))
     assert totals[0] == totals[1] <= 150

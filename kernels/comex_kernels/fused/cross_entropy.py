@@ -4,17 +4,17 @@
 rows, for one head and one view, and neither the table nor the dense targets are ever stored.
 """
 
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from comex_kernels.fused import tiles
-from comex_kernels.fused.launch import block, buffer, launch
-
-BLOCK_N = 16
+from comex_kernels.fused.custom_ops import register, register_differentiable
+from comex_kernels.fused.launch import block, buffer, cdiv, launch
+from comex_kernels.fused.tuning import run_fastest
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def _forward_kernel(
         wanted = _other_targets(label, targets, target_strides, target_shape, head, view, rows, cols, N, W, T)
         peak, total = tiles.extend_log_sum(peak, total, tl.where(cols[None, :] < W, logits, -float("inf")), 1)
         mass += tl.sum(wanted, 1)
-        matched += tl.sum(wanted * logits, 1)
+        matched += tl.sum(wanted * tl.where(wanted == 0, 0.0, logits), 1)  # 0 times a masked logit would be NaN.
 
     log_sum = peak + tl.log(total)
     # A kernel cannot raise, so a label that is no base class shows as a loss of NaN.
@@ -139,24 +139,51 @@ def _backward_kernel(
                 other_logits = scale * _logits(
                     base, base_strides, base_shape, novel, novel_strides, novel_shape, head, other, rows, cols, N, W
                 )
-                surprise += other_g[:, None] * (other_log_sum[:, None] - other_logits)
+                cost = tl.where(other_logits == -float("inf"), 0.0, other_log_sum[:, None] - other_logits)
+                surprise += other_g[:, None] * cost
             target_rows, target_cols = rows - (N - target_shape[0]), cols - (W - target_shape[1])
             _store_corner(targets_grad, target_shape, head * T + view, target_rows, target_cols, surprise)
 
 
+class Candidate(NamedTuple):
+    programs: int
+    block_n: int
+    block_w: int
+    warps: int
+
+
+@cache
+def candidates(tables: int, rows: int, width: int) -> tuple[Candidate, ...]:
+    """The first two take a row of up to 1,024 classes in one tile, and the last takes many rows in narrow tiles."""
+    found = []
+    for most_rows, most_cells, widest, warps in (8, 1024, 1024, 4), (4, 2048, 1024, 8), (16, 1024, 64, 8):
+        block_w = block(width, widest)
+        block_n = block(rows, min(most_rows, most_cells // block_w), least=1)
+        found.append(Candidate(tables * cdiv(rows, block_n), block_n, block_w, warps))
+    return tuple(found)
+
+
 def _launch(
-    kernel: Any, base: Tensor, novel: Tensor, labels: Tensor, targets: Tensor,
+    kernel: Any, how: Candidate, base: Tensor, novel: Tensor, labels: Tensor, targets: Tensor,
     num_base_classes: int, temperature: float, *buffers: Any,
 ) -> None:  # fmt: skip
-    heads, target_views, novel_rows, clusters = targets.shape
-    views, rows, width = len(base), len(labels) + novel_rows, num_base_classes + clusters
+    _, target_views, novel_rows, clusters = targets.shape
+    views = base.shape[0]
     launch(
-        kernel, heads * views * triton.cdiv(rows, BLOCK_N),
+        kernel, how.programs,
         base, (0, *base.stride()), tuple(base.shape[1:]), novel, novel.stride(), tuple(novel.shape[2:]),
         targets, targets.stride(), (novel_rows, clusters), labels, labels.stride(0), *buffers,
-        1 / temperature, views / (target_views * (views - 1)),
-        views, target_views, rows, width, BLOCK_N, BLOCK_W=block(width, 64), num_warps=8,
+        1 / temperature, views / (target_views * (views - 1)), views, target_views,
+        labels.shape[0] + novel_rows, num_base_classes + clusters, how.block_n, how.block_w, num_warps=how.warps,
     )  # fmt: skip
+
+
+_launch_forward, _launch_backward = partial(_launch, _forward_kernel), partial(_launch, _backward_kernel)
+
+
+def _candidates_for(log_sums: Tensor, width: int) -> tuple[Candidate, ...]:
+    heads, views, rows = log_sums.shape
+    return candidates(heads * views, rows, width)
 
 
 def _forward_outputs(
@@ -166,13 +193,13 @@ def _forward_outputs(
     return buffer(base, *shape), buffer(base, *shape), buffer(base, *shape)
 
 
-@torch.library.custom_op("comex::swapped_cross_entropy", mutates_args=())
-def forward(
+def _forward(
     base: Tensor, novel: Tensor, labels: Tensor, targets: Tensor, num_base_classes: int, temperature: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's loss, log-sum-exp and summed target, all [H, V, N]."""
     outputs = _forward_outputs(base, novel, labels, targets)
-    _launch(_forward_kernel, base, novel, labels, targets, num_base_classes, temperature, *outputs)
+    choices = _candidates_for(outputs[1], num_base_classes + targets.shape[-1])
+    run_fastest(_launch_forward, choices, base, novel, labels, targets, num_base_classes, temperature, *outputs)
     return outputs
 
 
@@ -186,14 +213,14 @@ def _backward_outputs(
     )
 
 
-@torch.library.custom_op("comex::swapped_cross_entropy_backward", mutates_args=())
-def backward(
+def _backward(
     grad: Tensor, base: Tensor, novel: Tensor, labels: Tensor, targets: Tensor, log_sums: Tensor, masses: Tensor,
     num_base_classes: int, temperature: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     outputs = _backward_outputs(grad, base, novel, labels, targets)
     buffers = grad, grad.stride(), log_sums, masses, *outputs
-    _launch(_backward_kernel, base, novel, labels, targets, num_base_classes, temperature, *buffers)
+    choices = _candidates_for(log_sums, num_base_classes + targets.shape[-1])
+    run_fastest(_launch_backward, choices, base, novel, labels, targets, num_base_classes, temperature, *buffers)
     return outputs
 
 
@@ -209,9 +236,8 @@ def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...
     return base_grads.sum(0), novel_grad, None, targets_grad, None, None
 
 
-forward.register_fake(_forward_outputs)
-backward.register_fake(_backward_outputs)
-forward.register_autograd(_differentiate, setup_context=_save)
+forward = register_differentiable("swapped_cross_entropy", _forward, _forward_outputs, _save, _differentiate)
+backward = register("swapped_cross_entropy_backward", _backward, _backward_outputs)
 
 
 def swapped_cross_entropy(*args: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """What every launcher shares: block sizes, the precision of products, buffers and the launch itself."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,43 +8,56 @@ import triton
 from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+_REGISTERS = 65_536
 
 
 def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument, whichever device is current.
 
     Grids have one axis, because CUDA limits the other two to 65,535 programs. Without `maxnreg`, ptxas spills
-    registers to fit more programs on a multiprocessor, which these small grids have no use for.
+    registers to fit more programs on a multiprocessor, so each thread is allowed all that one program can have.
     """
+    registers = min(255, _REGISTERS // (32 * options.get("num_warps", 4)))
     with torch.cuda.device_of(args[0]):
-        kernel[(programs,)](*args, **options, maxnreg=255)
+        kernel[(programs,)](*args, **options, maxnreg=registers)
+
+
+def cdiv(size: int, step: int) -> int:
+    """As `triton.cdiv`, which takes microseconds because kernels can call it too."""
+    return -(-size // step)
 
 
 def block(size: int, most: int, least: int = 16) -> int:
     """The power of two that covers `size`, within bounds. `tl.dot` needs 16 along every axis."""
-    return max(least, min(most, triton.next_power_of_2(size)))
+    return max(least, min(most, 1 << (size - 1).bit_length()))
 
 
 def architecture(tensor: Tensor) -> int:
     """The compute capability of the tensor's GPU, such as 90, or 0 where kernels are interpreted."""
-    if INTERPRETED:
-        return 0
-    major, minor = torch.cuda.get_device_capability(tensor.device)
+    return 0 if INTERPRETED else _capability(tensor.device)
+
+
+@cache
+def _capability(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
 
 def dot_precision(tensor: Tensor) -> str:
-    """How `tiles.dot` multiplies float32 tiles on this tensor's device.
+    """How `tiles.dot` multiplies float32 tiles, in an op on these features.
 
     Three TF32 products give float32's accuracy and still use tensor cores, which have no TF32 before sm_80. One would
-    not do even for half-precision inputs: the gradients subtract nearly equal terms.
+    not do even for half-precision inputs: the gradients subtract nearly equal terms. Where the features are bfloat16,
+    the other tiles are split into two bfloat16 halves, which keeps twice the features' bits at twice TF32's rate.
     """
+    if tensor.dtype == torch.bfloat16 and (INTERPRETED or architecture(tensor) >= 80):
+        return "bf16x3"
     return "tf32x3" if architecture(tensor) >= 80 else "ieee"
 
 
 def matrices(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """[..., R, C] as [B, R, C], with its strides. It copies only where the leading axes cannot be merged."""
-    stack = tensor.reshape(-1, *tensor.shape[-2:])
+    stack = tensor if tensor.ndim == 3 else tensor.reshape(-1, *tensor.shape[-2:])
     return stack, stack.stride()
 
 

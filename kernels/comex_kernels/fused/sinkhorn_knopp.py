@@ -1,179 +1,183 @@
-"""Sinkhorn-Knopp in the log domain, so no epsilon overflows.
+"""Sinkhorn-Knopp's three ways of covering a problem.
 
-The plan is never stored between iterations. It is `exp(scores + row_term + col_term)`, where `scores` are the
-logits less their column's maximum, over epsilon; that shift keeps `col_term` small and so exact in float32.
+| Way      | For                            | Reads of the logits   |
+| resident | problems that fit in registers | 1                     |
+| strips   | up to 1,024 rows               | 1 an iteration, and 1 |
+| tiles    | anything, and several ranks    | 2 an iteration, and 1 |
 """
 
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
+from torch.distributed import ProcessGroup, distributed_c10d
 
-from comex_kernels.fused import tiles
-from comex_kernels.fused.launch import block, buffer, launch, matrices
+from comex_kernels.fused import sinkhorn_kernels as kernels
+from comex_kernels.fused.custom_ops import register
+from comex_kernels.fused.launch import block, buffer, cdiv, launch, matrices
+from comex_kernels.fused.tuning import MULTIPROCESSORS, run_fastest
+from comex_kernels.plain.sinkhorn_knopp import merge_over_ranks
 
-# One program solves a whole problem up to these sizes. Past them, a problem is spread over the device.
-WHOLE_CLUSTERS = 512
-WHOLE_CELLS = 256 * 256
-
-
-@triton.jit
-def _log_prior(prior: tl.tensor, strides: tl.tuple, problem: int, cols: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """The logarithm of the columns' weights, and -inf past the last column."""
-    if prior is None:
-        logs = tl.where(cols < K, 0.0, -float("inf"))
-    else:
-        weights = tl.load(prior + problem * strides[0] + cols * strides[2], mask=cols < K, other=0.0).to(tl.float32)
-        logs = tl.where(weights > 0, tl.log(tl.where(weights > 0, weights, 1.0)), -float("inf"))
-    return logs
+_RESIDENT_CELLS = 128 * 160
+_RESIDENT_SIDE = 512
+_STRIP_ROWS = 1024
+_MOST_CHUNKS = 512
 
 
-@triton.jit
-def _col_max(
-    logits: tl.tensor, strides: tl.tuple, problem: int, cols: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    col_max = tl.full([BLOCK_K], -float("inf"), tl.float32)
-    for start in range(0, N, BLOCK_N):
-        rows = tiles.span(start, BLOCK_N)
-        tile = tiles.load(logits, strides, problem, rows, cols, N, K).to(tl.float32)
-        col_max = tl.maximum(col_max, tl.max(tl.where(rows[:, None] < N, tile, -float("inf")), 0))
-    return col_max
+class Candidate(NamedTuple):
+    way: Literal["resident", "strips", "tiles"]
+    programs: int
+    block_n: int
+    block_k: int
+    warps: int
+    row_chunk: int = 0
+    """How many rows one program sums for its columns."""
+    col_chunk: int = 0
 
 
-@triton.jit
-def _scores(
-    logits: tl.tensor, strides: tl.tuple, problem: int, rows: tl.tensor, cols: tl.tensor, col_max: tl.tensor,
-    scale: float, N: tl.constexpr, K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    tile = tiles.load(logits, strides, problem, rows, cols, N, K).to(tl.float32)
-    return (tile - col_max[None, :]) * scale
+class Problems(NamedTuple):
+    """The leading arguments of most kernels."""
+
+    logits: Tensor
+    strides: tuple[int, ...]
+    prior: Tensor | None
+    prior_strides: tuple[int, ...]
 
 
-@triton.jit
-def _whole_kernel(
-    logits: tl.tensor, strides: tl.tuple, prior: tl.tensor, prior_strides: tl.tuple, out: tl.tensor, scale: float,
-    N: tl.constexpr, K: tl.constexpr, ITERS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+@cache
+def candidates(problems: int, n: int, k: int) -> tuple[Candidate, ...]:
+    all_rows, found = block(n, 2**30), []
+    left, right = _halves(k)
+    if all_rows * (left + right) <= _RESIDENT_CELLS and max(n, k) <= _RESIDENT_SIDE:
+        found.append(Candidate("resident", problems, all_rows, left, 8 if all_rows * left > 2048 else 4))
+    if n <= _STRIP_ROWS:
+        # As wide as still fills the card, but never narrower than one sector of memory.
+        block_k = block(max(1, problems * k // (2 * MULTIPROCESSORS)), min(8192 // all_rows, 256), least=8)
+        chunk = _chunk(k, block_k, problems)
+        warps = 8 if all_rows * block_k > 2048 else 4
+        found.append(Candidate("strips", problems * cdiv(k, chunk), all_rows, block_k, warps, col_chunk=chunk))
+    return *found, _tiled(problems, n, k, 32, 128), _tiled(problems, n, k, 16, 32)
+
+
+def _halves(k: int) -> tuple[int, int]:
+    """The two powers of two whose sum covers `k` most closely."""
+    left = max(8, block(k, 2**30) // 2)
+    return left, block(max(1, k - left), left, least=8)
+
+
+def _tiled(problems: int, n: int, k: int, most_rows: int, most_cols: int) -> Candidate:
+    block_n, block_k = block(n, most_rows), block(k, most_cols)
+    row_chunk = _chunk(n, block_n, problems * cdiv(k, block_k))
+    col_chunk = _chunk(k, block_k, problems * cdiv(n, block_n))
+    programs = problems * cdiv(n, block_n) * cdiv(k, col_chunk)
+    return Candidate("tiles", programs, block_n, block_k, 4, row_chunk, col_chunk)
+
+
+def _chunk(length: int, step: int, programs: int) -> int:
+    """A multiple of `step` that cuts `length` so that each multiprocessor gets about four programs in all."""
+    chunks = min(_MOST_CHUNKS, cdiv(4 * MULTIPROCESSORS, programs))
+    return step * cdiv(cdiv(length, step), chunks)
+
+
+def _solve(
+    how: Candidate, logits: Tensor, prior: Tensor | None, out: Tensor, scale: float, iters: int,
+    group: ProcessGroup | None = None,
 ) -> None:  # fmt: skip
-    """One program for each problem. It holds whole rows, so one sweep scales the rows and sums the columns."""
-    problem = tl.program_id(0).to(tl.int64)
-    cols = tiles.span(0, BLOCK_K)
-    log_prior = _log_prior(prior, prior_strides, problem, cols, K)
-    col_max = _col_max(logits, strides, problem, cols, N, K, BLOCK_N, BLOCK_K)
-
-    col_term = log_prior
-    for iteration in range(ITERS):
-        peak = tl.full([BLOCK_K], -float("inf"), tl.float32)
-        total = tl.zeros([BLOCK_K], tl.float32)
-        for start in range(0, N, BLOCK_N):
-            rows = tiles.span(start, BLOCK_N)
-            scores = _scores(logits, strides, problem, rows, cols, col_max, scale, N, K)
-            if iteration > 0:
-                scores -= tl.max(scores + col_term[None, :], 1)[:, None]
-                scores -= tl.log(tl.sum(tl.exp(scores + col_term[None, :]), 1))[:, None]
-            peak, total = tiles.extend_log_sum(peak, total, tl.where(rows[:, None] < N, scores, -float("inf")), 0)
-        col_term = log_prior - peak - tl.log(total)
-
-    for start in range(0, N, BLOCK_N):
-        rows = tiles.span(start, BLOCK_N)
-        scores = _scores(logits, strides, problem, rows, cols, col_max, scale, N, K) + col_term[None, :]
-        plan = tl.exp(scores - tl.max(scores, 1)[:, None])
-        tiles.store(out, problem, rows, cols, N, K, plan / tl.sum(plan, 1)[:, None])
-
-
-@triton.jit
-def _columns_kernel(
-    logits: tl.tensor, strides: tl.tuple, prior: tl.tensor, prior_strides: tl.tuple,
-    col_maxes: tl.tensor, col_terms: tl.tensor, row_peaks: tl.tensor, row_logs: tl.tensor, scale: float,
-    N: tl.constexpr, K: tl.constexpr, FIRST: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
-    """Scale one block of columns of a large problem."""
-    problem, col_block = tiles.split(tl.program_id(0), tl.cdiv(K, BLOCK_K))
-    cols = tiles.span(col_block * BLOCK_K, BLOCK_K)
-    if FIRST:
-        col_max = _col_max(logits, strides, problem, cols, N, K, BLOCK_N, BLOCK_K)
-        tl.store(col_maxes + problem * K + cols, col_max, mask=cols < K)
-    else:
-        col_max = tl.load(col_maxes + problem * K + cols, mask=cols < K, other=0.0)
-
-    peak = tl.full([BLOCK_K], -float("inf"), tl.float32)
-    total = tl.zeros([BLOCK_K], tl.float32)
-    for start in range(0, N, BLOCK_N):
-        rows = tiles.span(start, BLOCK_N)
-        scores = _scores(logits, strides, problem, rows, cols, col_max, scale, N, K)
-        if not FIRST:
-            scores -= tl.load(row_peaks + problem * N + rows, mask=rows < N, other=0.0)[:, None]
-            scores -= tl.load(row_logs + problem * N + rows, mask=rows < N, other=0.0)[:, None]
-        peak, total = tiles.extend_log_sum(peak, total, tl.where(rows[:, None] < N, scores, -float("inf")), 0)
-    col_term = _log_prior(prior, prior_strides, problem, cols, K) - peak - tl.log(total)
-    tl.store(col_terms + problem * K + cols, col_term, mask=cols < K)
-
-
-@triton.jit
-def _column_scaled(
-    logits: tl.tensor, strides: tl.tuple, col_maxes: tl.tensor, col_terms: tl.tensor, problem: int,
-    rows: tl.tensor, cols: tl.tensor, scale: float, N: tl.constexpr, K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    col_max = tl.load(col_maxes + problem * K + cols, mask=cols < K, other=0.0)
-    col_term = tl.load(col_terms + problem * K + cols, mask=cols < K, other=-float("inf"))
-    return _scores(logits, strides, problem, rows, cols, col_max, scale, N, K) + col_term[None, :]
-
-
-@triton.jit
-def _rows_kernel(
-    logits: tl.tensor, strides: tl.tuple, col_maxes: tl.tensor, col_terms: tl.tensor,
-    row_peaks: tl.tensor, row_logs: tl.tensor, out: tl.tensor, scale: float,
-    N: tl.constexpr, K: tl.constexpr, LAST: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
-    """Scale one block of rows of a large problem, and in the last iteration write them out."""
-    problem, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
-    rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
-    peak = tl.full([BLOCK_N], -float("inf"), tl.float32)
-    total = tl.zeros([BLOCK_N], tl.float32)
-    for start in range(0, K, BLOCK_K):
-        cols = tiles.span(start, BLOCK_K)
-        scores = _column_scaled(logits, strides, col_maxes, col_terms, problem, rows, cols, scale, N, K)
-        peak, total = tiles.extend_log_sum(peak, total, scores, 1)
-
-    if LAST:
-        for start in range(0, K, BLOCK_K):
-            cols = tiles.span(start, BLOCK_K)
-            scores = _column_scaled(logits, strides, col_maxes, col_terms, problem, rows, cols, scale, N, K)
-            tiles.store(out, problem, rows, cols, N, K, tl.exp(scores - peak[:, None]) / total[:, None])
-    else:
-        # Stored apart, because a peak can be so large that their sum would round the logarithm away.
-        tl.store(row_peaks + problem * N + rows, peak, mask=rows < N)
-        tl.store(row_logs + problem * N + rows, tl.log(total), mask=rows < N)
-
-
-@torch.library.custom_op("comex::sinkhorn", mutates_args=())
-def sinkhorn(logits: Tensor, prior: Tensor | None, epsilon: float, iters: int) -> Tensor:
-    out = buffer(logits, *logits.shape)
-    stack, strides = matrices(logits)
     weights = (None, (0, 0, 0)) if prior is None else matrices(prior)
-    problems, n, k = stack.shape
+    problems = Problems(*matrices(logits), *weights)
+    count, n, k = problems.logits.shape
+    if how.way == "resident":
+        launch(kernels.resident_kernel, count, *problems, out, scale, n, k, iters, _halves(k)[1], **_blocks(how))
+        return
+    sums = (
+        _by_strips(how, problems, scale, iters)
+        if how.way == "strips"
+        else _by_tiles(how, problems, scale, iters, group)
+    )
+    block_k = block(k, 256)
+    block_n = block(n, 2048 // block_k, least=1)
+    programs = count * cdiv(n, block_n) * cdiv(k, block_k)
+    launch(kernels.plan_kernel, programs, *problems, *sums, out, scale, n, k, block_n, block_k, num_warps=4)
 
-    if k <= WHOLE_CLUSTERS and n * k <= WHOLE_CELLS:
-        block_k = block(k, WHOLE_CLUSTERS)
-        launch(
-            _whole_kernel, problems, stack, strides, *weights, out, 1 / epsilon, n, k, iters,
-            BLOCK_N=block(n, 4096 // block_k, least=8), BLOCK_K=block_k, num_warps=8,
-        )  # fmt: skip
-        return out
 
-    terms = buffer(out, problems, k), buffer(out, problems, k), buffer(out, problems, n), buffer(out, problems, n)
+def _by_strips(how: Candidate, problems: Problems, scale: float, iters: int) -> tuple[Tensor | None, ...]:
+    """The first and the last sums of the columns, and the last of the rows."""
+    count, n, k = problems.logits.shape
+    first_sums, col_sums, row_sums = buffer(problems.logits, count, 1, 2, k), None, None
     for iteration in range(iters):
+        if iteration == 1:
+            col_sums = buffer(first_sums, *first_sums.shape)
+        parts = buffer(first_sums, count, cdiv(k, how.col_chunk), 2, n)
         launch(
-            _columns_kernel, problems * triton.cdiv(k, 32), stack, strides, *weights, *terms, 1 / epsilon, n, k,
-            FIRST=iteration == 0, BLOCK_N=128, BLOCK_K=32, num_warps=8,
+            kernels.strips_kernel, how.programs, *problems, first_sums, col_sums, row_sums, parts, scale,
+            n, k, how.col_chunk, **_blocks(how),
         )  # fmt: skip
+        row_sums = _merged(parts, 1.0)
+    return first_sums, col_sums, row_sums
+
+
+def _by_tiles(
+    how: Candidate, problems: Problems, scale: float, iters: int, group: ProcessGroup | None
+) -> tuple[Tensor | None, ...]:
+    """As `_by_strips`."""
+    logits, strides, *_ = problems
+    count, n, k = logits.shape
+    first_sums = col_sums = row_sums = None
+    for iteration in range(iters):
+        parts = buffer(logits, count, cdiv(n, how.row_chunk), 2, k)
         launch(
-            _rows_kernel, problems * triton.cdiv(n, 16), stack, strides, *terms, out, 1 / epsilon, n, k,
-            LAST=iteration == iters - 1, BLOCK_N=16, BLOCK_K=block(k, 256), num_warps=8,
+            kernels.columns_kernel, count * parts.shape[1] * cdiv(k, how.block_k), logits, strides,
+            first_sums, row_sums, parts, scale, n, k, how.row_chunk, **_blocks(how),
         )  # fmt: skip
+        peak_scale = scale if iteration == 0 else 1.0
+        sums = _merged(parts, peak_scale)
+        if group is not None:
+            sums = torch.stack(merge_over_ranks(sums[:, :, 0], sums[:, :, 1], peak_scale, group), 2)
+        first_sums, col_sums = (sums, None) if iteration == 0 else (first_sums, sums)
+
+        parts = buffer(logits, count, cdiv(k, how.col_chunk), 2, n)
+        launch(
+            kernels.rows_kernel, how.programs, *problems, first_sums, col_sums, parts, scale,
+            n, k, how.col_chunk, **_blocks(how),
+        )  # fmt: skip
+        row_sums = _merged(parts, 1.0)
+    return first_sums, col_sums, row_sums
+
+
+def _merged(parts: Tensor, scale: float) -> Tensor:
+    count, chunks, _, length = parts.shape
+    if chunks == 1:
+        return parts
+    sums, all_chunks = buffer(parts, count, 1, 2, length), block(chunks, _MOST_CHUNKS, least=2)
+    places = block(length, max(8, 1024 // all_chunks), least=8)
+    launch(kernels.merge_kernel, count * cdiv(length, places), parts, sums, scale, chunks, length, all_chunks, places)
+    return sums
+
+
+def _blocks(how: Candidate) -> dict[str, Any]:
+    return {"BLOCK_N": how.block_n, "BLOCK_K": how.block_k, "num_warps": how.warps}
+
+
+def _output(logits: Tensor, *_: Any) -> Tensor:
+    return buffer(logits, *logits.shape)
+
+
+def _forward(logits: Tensor, prior: Tensor | None, epsilon: float, iters: int, group_name: str | None = None) -> Tensor:
+    out, (n, k) = _output(logits), logits.shape[-2:]
+    choices = candidates(logits.numel() // (n * k), n, k)
+    if group_name is None:
+        run_fastest(_solve, choices, logits, prior, out, 1 / epsilon, iters)
+    else:  # A rank that timed its candidates would call collectives that the others do not expect.
+        how = next(choice for choice in choices if choice.way == "tiles")
+        _solve(how, logits, prior, out, 1 / epsilon, iters, distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
     return out
 
 
-@sinkhorn.register_fake
-def _sinkhorn_shape(logits: Tensor, prior: Tensor | None, epsilon: float, iters: int) -> Tensor:
-    return buffer(logits, *logits.shape)
+_op = register("sinkhorn", _forward, _output)
+
+
+def sinkhorn(
+    logits: Tensor, prior: Tensor | None, epsilon: float, iters: int, group: ProcessGroup | None = None
+) -> Tensor:
+    return _op(logits, prior, epsilon, iters, None if group is None else group.group_name)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @triton.jit
 def span(start: int, SIZE: tl.constexpr) -> tl.tensor:
@@ -49,13 +51,39 @@ def store(
 
 
 @triton.jit
-def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`total + left @ right` in float32.
+def load_so_far(
+    stack: tl.tensor, index: int, rows: tl.tensor, cols: tl.tensor, height: int, width: int, is_begun: tl.tensor
+) -> tl.tensor:
+    """What this program has stored in a tile so far, or zeros before it has begun."""
+    pointers = stack + (index * height + rows[:, None]) * width + cols[None, :]
+    return tl.load(pointers, mask=(rows[:, None] < height) & (cols[None, :] < width) & is_begun, other=0.0)
 
-    Two tiles of one half-precision type multiply as they are, except under "ieee": neither sm_75 nor the
-    interpreter can multiply bfloat16.
-    """
-    if PRECISION != "ieee" and left.dtype == right.dtype and left.dtype != tl.float32:
+
+@triton.jit
+def _bfloat16_dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if IS_INTERPRETED:  # Its bfloat16 arithmetic is wrong.
+        total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision="ieee")
+    else:
+        total = tl.dot(left, right, total)
+    return total
+
+
+@triton.jit
+def _remainder(tile: tl.tensor, rounded: tl.tensor) -> tl.tensor:
+    return (tile.to(tl.float32) - rounded.to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + left @ right` in float32. `launch.dot_precision` explains the precisions."""
+    if PRECISION == "bf16x3":
+        left_high, right_high = left.to(tl.bfloat16), right.to(tl.bfloat16)
+        if left.dtype != tl.bfloat16:
+            total = _bfloat16_dot(_remainder(left, left_high), right_high, total)
+        if right.dtype != tl.bfloat16:
+            total = _bfloat16_dot(left_high, _remainder(right, right_high), total)
+        total = _bfloat16_dot(left_high, right_high, total)
+    elif left.dtype == tl.float16 and right.dtype == tl.float16 and PRECISION != "ieee":
         total = tl.dot(left, right, total)
     else:
         total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=PRECISION)
@@ -63,8 +91,14 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.const
 
 
 @triton.jit
+def as_shift(peak: tl.tensor) -> tl.tensor:
+    """A maximum that is safe to subtract. It is 0 where everything is masked."""
+    return tl.where(peak == -float("inf"), 0.0, peak)
+
+
+@triton.jit
 def extend_log_sum(peak: tl.tensor, total: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
     """Add a tile to a running log-sum-exp, which is `peak + log(total)`. Start from -inf and 0."""
     new_peak = tl.maximum(peak, tl.max(tile, AXIS))
-    shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+    shift = as_shift(new_peak)
     return new_peak, total * tl.exp(peak - shift) + tl.sum(tl.exp(tile - tl.expand_dims(shift, AXIS)), AXIS)

@@ -7,10 +7,10 @@ from comex_kernels.plain.heads import (
     NORM_FLOOR,
     cosine_logits,
     queue_aggregate,
-    sinkhorn,
     swapped_cross_entropy,
 )
 from comex_kernels.plain.layers import norm_add_relu, norm_relu, norm_relu_pool, stem_convolution
+from comex_kernels.plain.sinkhorn_knopp import sinkhorn
 
 __all__ = [
     "MIXTURE_FLOOR",

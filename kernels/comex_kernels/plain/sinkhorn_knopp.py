@@ -1,0 +1,77 @@
+"""Sinkhorn-Knopp in plain torch. `comex_kernels.ops` documents and checks the arguments.
+
+The plan is a fixed matrix times a factor for each row and each column, so half an iteration is one product of that
+matrix and a vector. The matrix is shifted until every row and column holds a 1, so that no sum underflows.
+"""
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed import ProcessGroup
+
+from comex_kernels.plain.heads import widen
+
+# An iteration grows a cell at most by the number of cells, so one that has underflowed stays negligible for this many.
+# An uneven prior has no such bound.
+_ITERATIONS_ON_ONE_MATRIX = 3
+
+
+def sinkhorn(
+    logits: Tensor, prior: Tensor | None, epsilon: float, iters: int, group: ProcessGroup | None = None
+) -> Tensor:
+    logs, step = widen(logits), _ITERATIONS_ON_ONE_MATRIX if prior is None else 1
+    if prior is not None:
+        prior = prior.to(logs.dtype) / prior.amax(-1, keepdim=True)
+    with torch.autocast(logits.device.type, enabled=False):
+        for done in range(0, iters, step):
+            logs, row_shifts = _shifted(logs, epsilon if done == 0 else 1.0, prior, group)
+            is_last = done + step >= iters
+            matrix = logs.exp_() if is_last else logs.exp()
+            rows, columns = _balance(matrix, row_shifts.exp(), prior, min(step, iters - done), group)
+            if not is_last:
+                logs += rows.log()  # The columns' factors are found anew.
+    return matrix.mul_(columns).mul_(rows)
+
+
+def merge_over_ranks(peaks: Tensor, totals: Tensor, scale: float, group: ProcessGroup) -> tuple[Tensor, Tensor]:
+    """The same pair for all ranks' rows, from each rank's `totals` of `exp((x - peaks) * scale)`."""
+    top = _reduced(peaks.contiguous().clone(), "MAX", group)
+    return top, _reduced(totals * ((peaks - _as_shift(top)) * scale).exp(), "SUM", group)
+
+
+def _shifted(logs: Tensor, epsilon: float, prior: Tensor | None, group: ProcessGroup | None) -> tuple[Tensor, Tensor]:
+    """A new `logs / epsilon`, shifted to a maximum of 0 in each column and then each row, and the rows' shifts."""
+    column_peaks = _reduced(logs.amax(-2, keepdim=True), "MAX", group)
+    # Shifting before dividing keeps the digits that a small epsilon would push out of float32.
+    logs = (logs - _as_shift(column_peaks)).mul_(1 / epsilon)
+    if prior is not None:
+        logs += prior.log()
+    row_shifts = _as_shift(logs.amax(-1, keepdim=True))
+    return logs.sub_(row_shifts), row_shifts
+
+
+def _balance(
+    matrix: Tensor, rows: Tensor, prior: Tensor | None, iters: int, group: ProcessGroup | None
+) -> tuple[Tensor, Tensor]:
+    """The factors of the rows [..., N, 1] and of the columns [..., 1, K], starting from these of the rows."""
+    for _ in range(iters):
+        columns = _inverse(_reduced(rows.mT @ matrix, "SUM", group))
+        if prior is not None:
+            columns = columns * prior
+        rows = _inverse((columns @ matrix.mT).mT)
+    return rows, columns
+
+
+def _inverse(sums: Tensor) -> Tensor:
+    """1 for the sum of a row or column that is all masked."""
+    return sums.reciprocal().nan_to_num_(nan=torch.nan, posinf=1.0)
+
+
+def _as_shift(peaks: Tensor) -> Tensor:
+    return peaks.nan_to_num(nan=torch.nan, neginf=0.0)
+
+
+def _reduced(tensor: Tensor, operation: str, group: ProcessGroup | None) -> Tensor:
+    if group is not None:
+        tensor = tensor.contiguous()
+        distributed.all_reduce(tensor, getattr(distributed.ReduceOp, operation), group)
+    return tensor
