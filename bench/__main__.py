@@ -5,14 +5,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.report import plot, tables
+from bench import null_gpu, records
+from bench.report import groups, plot, tables
 from comex_fast.files import read_json, write_json
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__, allow_abbrev=False)
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
+    parser.add_argument("--record", action="store_true", help="also update bench/results/ and the docs' tables")
     arguments, options = parser.parse_known_args()
+    if arguments.record and null_gpu.is_active():
+        parser.error("the null GPU gives no result to record")
     arguments.out.mkdir(parents=True, exist_ok=True)
     path = arguments.out / "results.json"
     pytest = [sys.executable, "-m", "pytest", "-q", "--benchmark-quiet", f"--benchmark-json={path}"]
@@ -26,6 +30,9 @@ def main() -> int:
         path.with_suffix(".md").write_text(text)
         plot(results, path.with_suffix(".png"))
         print(text)
+        if arguments.record and status == 0:
+            records.record(results["machine_info"], groups(results))
+            records.PAGE.write_text(records.current_page())
     return status
 
 

@@ -15,6 +15,7 @@ from bench.op_cases import (
     cases,
     measure_op,
     scales,
+    shape_name,
     unit_rows,
 )
 from comex_kernels import cosine_logits
@@ -32,4 +33,4 @@ def loop(feats: Tensor, prototypes: Tensor) -> Tensor:
 def test_cosine_logits(benchmark: Any, case: str, scale: int) -> None:
     feats = 3 * unit_rows(HEADS, VIEWS * scale * (BASE_ROWS + NOVEL_ROWS), WIDTH)
     inputs = [feats.requires_grad_(), unit_rows(HEADS, BASE_CLASSES + CLUSTERS, WIDTH).requires_grad_()]
-    measure_op(benchmark, "cosine_logits", scale, case, cosine_logits, {"official-style": loop}, inputs)
+    measure_op(benchmark, f"cosine_logits, {shape_name(scale)}", case, cosine_logits, {"official-style": loop}, inputs)

@@ -15,6 +15,7 @@ from bench.op_cases import (
     distributions,
     measure_op,
     scales,
+    shape_name,
     unit_rows,
 )
 from comex_kernels import Backend, queue_aggregate
@@ -45,4 +46,11 @@ def test_queue_aggregate(benchmark: Any, case: str, scale: int) -> None:
         neighbours = scaled_dot_product_attention(feats, queue_feats, values, scale=10)[..., :CLUSTERS]
         return sharpen(0.5 * own + 0.5 * neighbours, 0.5)
 
-    measure_op(benchmark, "queue_aggregate", scale, case, ours, {"official-style": einsums, "SDPA": attention}, inputs)
+    measure_op(
+        benchmark,
+        f"queue_aggregate, {shape_name(scale)}",
+        case,
+        ours,
+        {"official-style": einsums, "SDPA": attention},
+        inputs,
+    )

@@ -19,6 +19,7 @@ from bench.op_cases import (
     distributions,
     measure_op,
     scales,
+    shape_name,
     unit_rows,
 )
 from comex_kernels import Backend, swapped_cross_entropy
@@ -48,4 +49,4 @@ def test_swapped_cross_entropy(benchmark: Any, case: str, scale: int) -> None:
         torch.randint(BASE_CLASSES, (scale * BASE_ROWS,), device=DEVICE),
         distributions(HEADS, VIEWS, scale * NOVEL_ROWS, CLUSTERS).requires_grad_(),
     ]
-    measure_op(benchmark, "swapped_cross_entropy", scale, case, ours, {"official-style": dense}, inputs)
+    measure_op(benchmark, f"swapped_cross_entropy, {shape_name(scale)}", case, ours, {"official-style": dense}, inputs)

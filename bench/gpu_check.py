@@ -6,7 +6,6 @@ stages can be run one at a time, and whatever has finished is kept.
 
 import argparse
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -17,8 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bench import null_gpu
+from bench import null_gpu, records
 from bench.measure import DEVICE
+from bench.records import RESULTS
 from bench.report import groups
 from bench.stages import NAMES, Inputs, Part, parts_of
 from comex_fast.files import read_json, write_json
@@ -26,7 +26,6 @@ from comex_fast.machine.runtime import hardware_name
 from comex_fast.runs.folder import package_versions
 
 ROOT = Path(__file__).parent.parent
-RESULTS = ROOT / "bench/results"
 _GRACE_SECONDS = 15
 
 
@@ -48,7 +47,7 @@ def main() -> int:
         parser.error(f"the null GPU cannot run: {reason}")
 
     hardware = "Null GPU" if arguments.null else hardware_name(DEVICE)
-    is_null, slug = hardware.startswith("Null"), re.sub(r"[^a-z0-9]+", "-", hardware.lower()).strip("-")
+    is_null, slug = hardware.startswith("Null"), records.slug(hardware)
     out = arguments.out or (ROOT / "runs" if is_null else RESULTS) / f"{slug}.json"
     if is_null and out.resolve().is_relative_to(RESULTS.resolve()):
         parser.error("the null GPU gives no result, so its file must not go to bench/results")

@@ -8,12 +8,19 @@ import pytest
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+from torch.utils.flop_counter import FlopCounterMode
 
+from bench import limits
 from bench.measure import DEVICE, ON_GPU, measure
 from bench.null_gpu import has_no_values
+from comex_fast.training.cuda_graph import WARM_UP_CALLS, Graphed
 
 HEADS, VIEWS, BASE_ROWS, NOVEL_ROWS, QUEUE, WIDTH, BASE_CLASSES, CLUSTERS = 4, 2, 128, 128, 500, 256, 50, 150
 Op = Callable[..., Tensor]
+# Enough that the replay's own launch and the wait for it are a small share.
+_CALLS_IN_A_GRAPH = 20
+# No graph can hold these, so they are timed as they are called.
+_WAITS_FOR_THE_DEVICE = {("sinkhorn", "POT"), ("swapped_cross_entropy", "official-style")}
 
 scales = pytest.mark.parametrize("scale", [1, 10])
 
@@ -30,10 +37,12 @@ def distributions(*shape: int) -> Tensor:
     return (3 * torch.randn(shape, device=DEVICE)).softmax(-1)
 
 
-def measure_op(
-    benchmark: Any, name: str, scale: int, case: str, op: Op, others: dict[str, Op], inputs: Sequence[Tensor]
-) -> None:
-    """Forward, and backward to the inputs that take a gradient. Every case must first give the same result."""
+def shape_name(scale: int) -> str:
+    return "paper shapes" if scale == 1 else "ten times the rows"
+
+
+def measure_op(benchmark: Any, group: str, case: str, op: Op, others: dict[str, Op], inputs: Sequence[Tensor]) -> None:
+    """Forward, and backward to the inputs that take a gradient. Every case must also give the same result."""
     if case == "Triton" and not ON_GPU:
         pytest.skip("the interpreter's time says nothing about speed")
     plain = partial(op, backend="torch")
@@ -43,12 +52,35 @@ def measure_op(
         "Triton": partial(op, backend="triton"),
     }
     chosen, expected = (ours | others)[case], plain(*inputs).detach()
-    leaves, grad = [tensor for tensor in inputs if tensor.requires_grad], torch.randn_like(expected)
+    grad = torch.randn_like(expected)
+    call = partial(_both_ways, chosen, inputs, grad)
 
-    def call() -> object:
-        out = chosen(*inputs)
-        return torch.autograd.grad(out, leaves, grad) if leaves else out
-
-    measure(benchmark, f"{name}, {'paper shapes' if scale == 1 else 'ten times the rows'}", case, call, warm_up=2)
+    if ON_GPU and (group.partition(",")[0], case) not in _WAITS_FOR_THE_DEVICE:
+        graphed = Graphed(DEVICE)
+        replay = partial(graphed, lambda _: _repeat(call), [])
+        measure(benchmark, group, case, replay, warm_up=WARM_UP_CALLS + 2, memory=False)
+        benchmark.extra_info.update(calls=_CALLS_IN_A_GRAPH)
+        graphed.release()
+    else:
+        measure(benchmark, group, case, call, warm_up=2)
+    benchmark.extra_info["least_seconds"], benchmark.extra_info["limit"] = _least_seconds(plain, inputs, grad)
     if not has_no_values():
         torch.testing.assert_close(chosen(*inputs), expected, rtol=1e-3, atol=1e-4)
+
+
+def _both_ways(op: Op, inputs: Sequence[Tensor], grad: Tensor) -> Sequence[Tensor]:
+    out, leaves = op(*inputs), [tensor for tensor in inputs if tensor.requires_grad]
+    return torch.autograd.grad(out, leaves, grad) if leaves else []
+
+
+def _repeat(call: Callable[[], object]) -> None:
+    for _ in range(_CALLS_IN_A_GRAPH):
+        call()
+
+
+def _least_seconds(op: Op, inputs: Sequence[Tensor], grad: Tensor) -> tuple[float, str]:
+    """If each input, result and gradient were moved once, and each matrix product computed once."""
+    with FlopCounterMode(display=False) as counter:
+        grads = _both_ways(op, inputs, grad)
+    tensors = *inputs, grad, *grads, *([grad] if grads else [])
+    return limits.measured().least_seconds(sum(tensor.nbytes for tensor in tensors), counter.get_total_flops())

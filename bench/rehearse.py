@@ -23,6 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench import null_gpu, traffic
 from bench.feeds import CONFIG, imagenet_feed
+from bench.launchers import host_microseconds
 from bench.measure import as_in_training
 from bench.null_gpu.counters import counting
 from bench.steps import our_step
@@ -95,6 +96,7 @@ def rehearse_here(folder: Path, jpegs: Path, backend: Any) -> None:
         counts |= {
             "tflop": round(_flop(runtime) / 1e12, 2),
             "traffic_gb": {part: round(moved[part] / 1e9, 2) for part in ("input", "encoder", "heads")},
+            "op_host_us": host_microseconds(runtime),
             "host_ms": {"dali": None}
             | {name: _host_ms(jpegs, folder, replace(runtime, loader=name)) for name in loaders},
         }

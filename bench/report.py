@@ -29,7 +29,7 @@ def tables(results: dict[str, Any]) -> str:
     parts = [
         f"{machine['hardware']}; " + ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     ]
-    header = ["Case", "Median (ms)", "Quartiles (ms)", "Speed", "Peak (MB)", "First call (s)"]
+    header = ["Case", "Median (ms)", "Quartiles (ms)", "Speed", "Peak (MB)", "First call (s)", "Of the limit"]
     for name, cases in groups(results).items():
         rows = [
             [
@@ -39,11 +39,16 @@ def tables(results: dict[str, Any]) -> str:
                 f"{case['ratio']:.2f}x",
                 "" if case["peak_bytes"] is None else f"{case['peak_bytes'] / 1e6:,.0f}",
                 f"{case['first_call']:.1f}",
+                share_of_limit(case),
             ]
             for case in cases
         ]
         parts += [f"### {name}", markdown_table(header, rows)]
     return "\n\n".join(parts) + "\n"
+
+
+def share_of_limit(case: Case) -> str:
+    return f"{case['least_seconds'] / case['median']:.0%} of {case['limit']}" if "limit" in case else ""
 
 
 def plot(results: dict[str, Any], path: Path) -> None:

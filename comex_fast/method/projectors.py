@@ -32,9 +32,14 @@ class Projectors(nn.Module):
 
     def forward(self, rows: Tensor, views: int) -> Tensor:
         """rows [V * N, D], one view after another -> [count, V * N, P]"""
+        # With a copy for each view, their gradients are summed over rows first, as the norm's own are. Compiled, the
+        # backward pass is then one kernel.
+        bias, scale, shift = (
+            each.expand(-1, views, 1) for each in (self.hidden_bias, self.norm_weight, self.norm_bias)
+        )
         # Added apart, the bias joins the fused normalisation and makes it float32 under autocast.
-        hidden = (self.hidden_weight @ rows.T).unflatten(1, (views, -1)) + self.hidden_bias
-        hidden = torch.addcmul(self.norm_bias, self._standardise(hidden), self.norm_weight).relu()
+        hidden = (self.hidden_weight @ rows.T).unflatten(1, (views, -1)) + bias
+        hidden = torch.addcmul(shift, self._standardise(hidden), scale).relu()
         return torch.baddbmm(self.out_bias, self.out_weight, hidden.view(self.count, -1, rows.shape[0])).mT.contiguous()
 
     def _standardise(self, hidden: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Times work on a card, for the choices that are made once for each shape."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ def is_allowed(device: torch.device) -> bool:
         return not torch.cuda.is_current_stream_capturing()
 
 
-def signature(*args: object) -> Hashable:
+def signature(*args: object) -> tuple[object, ...]:
     """What the time of a call depends on."""
     return tuple(
         (arg.shape, arg.stride(), arg.dtype, arg.device) if isinstance(arg, Tensor) else type(arg) for arg in args

@@ -2,9 +2,9 @@
 
 A program of its own, because Triton's interpreter and compiler cannot share a process:
 
-    python tests/kernels/build_for_gpus.py 90 cifar100-50:bf16 large:fp32 sinkhorn-64x65536:fp32 encoder-imagenet-a:bf16
+    python tests/kernels/build_for_gpus.py 90 cifar100-50:bf16:all large:fp32 sinkhorn-64x65536:fp32 encoder-imagenet-a:bf16
 
-Each of an op's candidates is built. Candidate 0 is the one that runs where nothing is timed.
+With `:all`, every candidate of each op is built. Otherwise it is the first, which runs where nothing is timed.
 """
 
 import json
@@ -142,8 +142,8 @@ def main(architecture, workloads):
 
     triton.JITFunction.__getitem__ = lambda kernel, grid: partial(build, kernel, grid)
     for workload in workloads:
-        name, precision = workload.split(":")
-        for candidate in range(1 if name.startswith("encoder-") else MOST_CANDIDATES):
+        name, precision, *every = workload.split(":")
+        for candidate in range(MOST_CANDIDATES if every else 1):
             with tuning.pinned(candidate):
                 run(name, DTYPES[precision])
             for kernel, programs, compiled in built.values():

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,8 @@ from helpers import needs_triton
 
 # Kilobytes of shared memory for one block, from NVIDIA's CUDA programming guide.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-PRESETS = ["cifar10", "cifar100-20", "cifar100-50", "cifar100-70", "imagenet-a"]
-HEAD_KERNELS = 10
+OTHER_SINKHORNS = [f"sinkhorn-{shape}:fp32:all" for shape in ("256x3000", "4096x3000", "64x65536", "1024x65536")]
+HEAD_KERNELS = 15
 ENCODER_KERNELS = 10
 
 pytestmark = needs_triton
@@ -28,20 +29,35 @@ def build(architecture, workloads):
     if architecture >= 80:
         assert [build for build in builds if build["spilled"]] == []
         assert [build for build in builds if build["has_dot"] and not build["tensor_cores"]] == []
+    if architecture == 90:
+        assert [build for build in builds if build["has_dot"] and not build["wgmma"]] == []
     return builds
 
 
 def test_the_h100_build_of_every_kernel():
-    builds = build(90, ["cifar100-50:bf16", "large:bf16"])
+    builds = build(90, ["cifar100-50:bf16", "large:bf16", "sinkhorn-64x65536:fp32"])
     assert len({build["kernel"] for build in builds}) == HEAD_KERNELS
     assert len({build["kernel"] for build in builds if build["has_dot"]}) == 4
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("workload", ["cifar100-50:bf16:all", "imagenet-a:bf16:all", *OTHER_SINKHORNS])
+def test_each_kernel_has_a_candidate_that_fills_an_h100(workload):
+    most = defaultdict(int)
+    for each in build(90, [workload]):
+        most[each["kernel"]] = max(most[each["kernel"]], each["programs"])
+    # One takes a problem to a program by design, and the other only joins sums.
+    exempt = {"sinkhorn_kernels.resident_kernel", "sinkhorn_kernels.merge_kernel"}
+    assert most and {kernel for kernel, programs in most.items() if programs < 132} <= exempt
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
-def test_every_preset_on_every_architecture(architecture):
+def test_every_candidate_on_every_architecture(architecture):
     half = "fp16" if architecture == 75 else "bf16"
-    workloads = [f"{name}:{half}" for name in [*PRESETS, "large"]] + ["cifar100-70:fp32", "large:fp32", "ones:fp16"]
+    workloads = [f"cifar100-50:{half}:all", f"imagenet-a:{half}", "large:fp32:all", "ones:fp16"]
+    if architecture == 90:
+        workloads += ["cifar10:bf16", "cifar100-20:bf16", "cifar100-70:bf16", "cifar100-70:fp32"]
     assert len({build["kernel"] for build in build(architecture, workloads)}) == HEAD_KERNELS
 
 

@@ -30,7 +30,10 @@ def register_differentiable(
             save(ctx, args, results)
             return results
 
-        backward = staticmethod(torch.autograd.function.once_differentiable(differentiate))
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx: Any, *grads: Any) -> Any:
+            return differentiate(ctx, *grads)
 
     return _either(op, Direct.apply)
 
