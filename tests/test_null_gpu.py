@@ -43,4 +43,4 @@ def test_the_imagenet_step_is_one_graph_within_its_traffic_budget(tmp_path):
     # Each lower bound is what no implementation can avoid, so a counter that misses kernels fails too.
     assert 20 < counts["traffic_gb"]["encoder"] <= 23
     assert 0.3 < counts["traffic_gb"]["input"] <= 1.5
-    assert 0.5 < counts["traffic_gb"]["heads"] <= 1.3
+    assert 0.5 < counts["traffic_gb"]["heads"] <= 1.25

@@ -2,7 +2,7 @@
 
 A program of its own, because Triton's interpreter and compiler cannot share a process:
 
-    python tests/kernels/build_for_gpus.py 90 cifar100-50:bf16:all large:fp32 sinkhorn-64x65536:fp32 encoder-imagenet-a:bf16
+    python tests/kernels/build_for_gpus.py 90 cifar100-50:bf16:all sinkhorn-64x65536:fp32 encoder-imagenet-a:bf16
 
 With `:all`, every candidate of each op is built. Otherwise it is the first, which runs where nothing is timed.
 """
