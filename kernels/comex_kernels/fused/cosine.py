@@ -1,7 +1,6 @@
 """Cosine logits: the features' norms are summed in the product's own loop, so unit features are never stored.
 
-Every product has tiles of `TALL` rows, the height that sm_90's `wgmma` needs. They are `WIDE` columns wide, and each
-turn of a loop sums `DEEP` terms.
+Every product has tiles of `TALL` rows and `WIDE` columns, and each turn of a loop sums `DEEP` terms.
 """
 
 from functools import cache
@@ -14,11 +13,10 @@ from torch import Tensor
 from comex_kernels import plain
 from comex_kernels.fused import tiles
 from comex_kernels.fused.custom_ops import register, register_differentiable
-from comex_kernels.fused.launch import buffer, cdiv, dot_precision, launch, matrices
+from comex_kernels.fused.launch import buffer, cdiv, dot_precision, launch, matrices, tile_height
 from comex_kernels.fused.tuning import MULTIPROCESSORS, run_fastest
 
 NORM_FLOOR = tl.constexpr(plain.NORM_FLOOR)
-_TALL = 64
 
 
 @triton.jit
@@ -115,18 +113,19 @@ def _backward_kernel(
 
 class Candidate(NamedTuple):
     programs: int
+    tall: int
     wide: int
     deep: int
 
 
 @cache
-def candidates(heads: int, n: int, c: int, d: int, is_forward: bool) -> tuple[Candidate, ...]:
+def candidates(heads: int, n: int, c: int, d: int, tall: int, is_forward: bool) -> tuple[Candidate, ...]:
     """The widest tile that fills the card comes first, or else the narrowest."""
     found = []
     for wide, deep in (64, 32), (32, 32), (16, 64):
-        logit_tiles = cdiv(n, _TALL) * cdiv(c, wide)
-        grad_tiles = cdiv(d, _TALL) * cdiv(c, wide) + cdiv(n, _TALL) * cdiv(d, wide)
-        found.append(Candidate(heads * (logit_tiles if is_forward else grad_tiles), wide, deep))
+        logit_tiles = cdiv(n, tall) * cdiv(c, wide)
+        grad_tiles = cdiv(d, tall) * cdiv(c, wide) + cdiv(n, tall) * cdiv(d, wide)
+        found.append(Candidate(heads * (logit_tiles if is_forward else grad_tiles), tall, wide, deep))
     return tuple(sorted(found, key=lambda each: -min(each.programs, MULTIPROCESSORS)))
 
 
@@ -134,7 +133,7 @@ def _launch_forward(how: Candidate, feats: Tensor, prototypes: Tensor, logits: T
     (n, d), c = feats.shape[-2:], prototypes.shape[-2]
     launch(
         _forward_kernel, how.programs, *matrices(feats), *matrices(prototypes), logits, norms, n, c, d,
-        dot_precision(feats), _TALL, how.wide, how.deep, num_warps=4, num_stages=3,
+        dot_precision(feats), how.tall, how.wide, how.deep, num_warps=4, num_stages=3,
     )  # fmt: skip
 
 
@@ -142,16 +141,16 @@ def _launch_backward(
     how: Candidate, grad: Tensor, feats: Tensor, prototypes: Tensor, logits: Tensor, norms: Tensor, *grads: Tensor
 ) -> None:
     (n, d), c = feats.shape[-2:], prototypes.shape[-2]
-    prototype_programs = norms.numel() // n * cdiv(d, _TALL) * cdiv(c, how.wide)
+    prototype_programs = norms.numel() // n * cdiv(d, how.tall) * cdiv(c, how.wide)
     launch(
         _backward_kernel, how.programs, *matrices(grad), *matrices(feats), *matrices(prototypes), logits, norms, *grads,
-        prototype_programs, n, c, d, dot_precision(feats), _TALL, how.wide, how.deep, num_warps=4, num_stages=2,
+        prototype_programs, n, c, d, dot_precision(feats), how.tall, how.wide, how.deep, num_warps=4, num_stages=2,
     )  # fmt: skip
 
 
 def _candidates_for(feats: Tensor, prototypes: Tensor, is_forward: bool) -> tuple[Candidate, ...]:
     n, d = feats.shape[-2:]
-    return candidates(feats.numel() // (n * d), n, prototypes.shape[-2], d, is_forward)
+    return candidates(feats.numel() // (n * d), n, prototypes.shape[-2], d, tile_height(feats), is_forward)
 
 
 def _forward_outputs(feats: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:

@@ -43,6 +43,11 @@ def _capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def tile_height(tensor: Tensor) -> int:
+    """The rows of a product's tile. sm_90's `wgmma` needs 64. Older instructions keep both operands in registers."""
+    return 64 if architecture(tensor) in (0, 90) else 32
+
+
 def dot_precision(tensor: Tensor) -> str:
     """How `tiles.dot` multiplies float32 tiles, in an op on these features.
 

@@ -7,11 +7,8 @@ from torch import Tensor
 
 from comex_kernels.fused import queue_kernels as kernels
 from comex_kernels.fused.custom_ops import register, register_differentiable
-from comex_kernels.fused.launch import INTERPRETED, block, buffer, cdiv, dot_precision, launch, matrices
+from comex_kernels.fused.launch import INTERPRETED, block, buffer, cdiv, dot_precision, launch, matrices, tile_height
 from comex_kernels.fused.tuning import MULTIPROCESSORS, run_fastest
-
-# The height that sm_90's `wgmma` needs.
-_BLOCK_N = 64
 
 
 class Candidate(NamedTuple):
@@ -19,25 +16,26 @@ class Candidate(NamedTuple):
     spans: int
     span: int
     """The number of slots in each span but the last."""
+    block_n: int
     block_q: int
 
 
 @cache
-def candidates(problems: int, n: int, q: int) -> tuple[Candidate, ...]:
+def candidates(problems: int, n: int, q: int, block_n: int) -> tuple[Candidate, ...]:
     """More spans give more programs, and more parts to write and merge."""
-    row_blocks, found = problems * cdiv(n, _BLOCK_N), []
+    row_blocks, found = problems * cdiv(n, block_n), []
     for wanted, most_slots in (MULTIPROCESSORS, 64), (MULTIPROCESSORS * 3 // 2, 32), (MULTIPROCESSORS // 2, 64):
         span = min(q, max(16, cdiv(q, cdiv(wanted, row_blocks))))
-        block_q = block(span, most_slots)
+        block_q = block(span, most_slots if span <= most_slots else 32)  # A loop over tiles needs more registers.
         if block_q < span < q:  # Rounding down loses no program, and leaves no tile half empty.
             span -= span % block_q
-        found.append(Candidate(row_blocks * cdiv(q, span), cdiv(q, span), span, block_q))
+        found.append(Candidate(row_blocks * cdiv(q, span), cdiv(q, span), span, block_n, block_q))
     return tuple(dict.fromkeys(found))
 
 
 def _candidates_for(feats: Tensor, queue_feats: Tensor) -> tuple[Candidate, ...]:
     n, d = feats.shape[-2:]
-    return candidates(feats.numel() // (n * d), n, queue_feats.shape[-2])
+    return candidates(feats.numel() // (n * d), n, queue_feats.shape[-2], tile_height(feats))
 
 
 def _row_blocks(log_sums: Tensor, k: int) -> tuple[int, int, int]:
@@ -57,7 +55,7 @@ def _launch_forward(
     parts, part_sums = buffer(out, count, n, k), buffer(out, count, 2, n)
     launch(
         kernels.attend_kernel, how.programs, *matrices(feats), *matrices(queue_feats), *matrices(queue_targets),
-        parts, part_sums, 1 / temperature, n, q, d, k, dot_precision(feats), how.span, _BLOCK_N, how.block_q,
+        parts, part_sums, 1 / temperature, n, q, d, k, dot_precision(feats), how.span, how.block_n, how.block_q,
         DEEP=32, WIDE=32, num_warps=4, num_stages=2,
     )  # fmt: skip
     own = (None, (0, 0, 0)) if targets is None else matrices(targets)
@@ -77,7 +75,7 @@ def _launch_backward(
     launch(
         kernels.feats_grad_kernel, how.programs, *matrices(grad), *matrices(feats), *matrices(queue_feats),
         *matrices(queue_targets), neighbours, log_sums, parts, 1 / temperature, n, q, d, k, dot_precision(feats),
-        how.span, _BLOCK_N, how.block_q, DEEP=32, WIDE=32, num_warps=4, num_stages=2,
+        how.span, how.block_n, how.block_q, DEEP=32, WIDE=32, num_warps=4, num_stages=2,
     )  # fmt: skip
     launch(kernels.sum_parts_kernel, len(parts) * cdiv(n * d, 512), parts, feats_grad, how.spans, n * d, 512)
 

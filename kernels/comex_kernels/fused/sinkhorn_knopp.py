@@ -96,7 +96,7 @@ def _solve(
         else _by_tiles(how, problems, scale, iters, group)
     )
     block_k = block(k, 256)
-    block_n = block(n, 2048 // block_k, least=1)
+    block_n = block(n, 1024 // block_k, least=1)
     programs = count * cdiv(n, block_n) * cdiv(k, block_k)
     launch(kernels.plan_kernel, programs, *problems, *sums, out, scale, n, k, block_n, block_k, num_warps=4)
 
