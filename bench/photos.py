@@ -1,8 +1,8 @@
 """Accuracy, time and memory of `train --labelled --unlabelled`, on folders cut from CIFAR-100. Linux only.
 
-    python -m bench.photos CIFAR100/train
-
-Each run is a new process with an empty cache. Other options go to `train`.
+python -m bench.photos CIFAR100/train    each run is a new process with an empty cache; other options go to `train`
+python -m bench.photos DATA --table      the survey alone, on DATA's caltech, grocery and imagenet-mini
+python -m bench.photos --scale           the survey's time and memory on 10,000 and 100,000 rows
 """
 
 import argparse
@@ -21,7 +21,7 @@ from comex_fast.files import read_json
 from comex_fast.markdown import markdown_table
 
 KNOWN_CLASSES = 6
-COLUMNS = ["Choice", "Images", "Held out", "Old", "New", "All", "k-means", "Count", "Seconds", "Peak MB"]
+COLUMNS = ["Choice", "Images", "Held out", "Old", "New", "All", "Survey", "k-means", "Count", "Seconds", "Peak MB"]
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ def measure(root: Path, options: list[str]) -> list[float]:
         len(list(root.glob("*/*/*.png"))),
         metrics["task_agnostic"]["base"],
         *(metrics["unlabelled"][part] for part in ("old", "new", "all")),
+        metrics["unlabelled_survey"]["all"],
         metrics["unlabelled_kmeans"]["all"],
         metrics["novel_classes"],
         seconds,
@@ -79,12 +80,27 @@ def measure(root: Path, options: list[str]) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.photos", description=__doc__, allow_abbrev=False)
-    parser.add_argument("source", type=Path)
+    parser.add_argument("source", type=Path, nargs="?")
+    parser.add_argument("--table", action="store_true")
+    parser.add_argument("--scale", action="store_true")
     parser.add_argument("--album", choices=ALBUMS, default="usual")
-    parser.add_argument("--choices", type=int, nargs="+", default=range(8), help="seeds that draw the classes")
+    parser.add_argument("--choices", type=int, nargs="+", help="seeds that draw the classes")
     arguments, options = parser.parse_known_args()
+    if not (arguments.scale or (arguments.source and arguments.source.is_dir())):
+        parser.error("give a folder of images, or --scale")
+    if arguments.scale or arguments.table:
+        from bench import piles  # It loads torch, which would count towards the memory of the albums' runs.
+
+        if options:
+            parser.error(f"{options[0]} is an option of `train`, which this does not run")
+        if arguments.scale:
+            print(piles.scale_table())
+        else:
+            for table in piles.accuracy_table, piles.strangers_table:
+                print(table(arguments.source, arguments.choices or range(4)), end="\n\n", flush=True)
+        return
     rows = {}
-    for choice in arguments.choices:
+    for choice in arguments.choices or range(8):
         with tempfile.TemporaryDirectory() as root:
             cut(arguments.source, Path(root), ALBUMS[arguments.album], choice)
             rows[str(choice)] = measure(Path(root), options)

@@ -3,9 +3,22 @@
 Importing this package loads neither torch nor Triton: each job does that when it is called.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from comex_fast.api import embed, evaluate, load, train
 from comex_fast.config import Config
 from comex_fast.errors import InputError, TrainingError
 from comex_fast.presets import preset
 
-__all__ = ["Config", "InputError", "TrainingError", "embed", "evaluate", "load", "preset", "train"]
+if TYPE_CHECKING:
+    from comex_fast.discovery.discoverer import Discoverer
+
+__all__ = ["Config", "Discoverer", "InputError", "TrainingError", "embed", "evaluate", "load", "preset", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Discoverer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from comex_fast.discovery.discoverer import Discoverer
+
+    return Discoverer

@@ -93,16 +93,19 @@ def predict(arguments: list[str]) -> None:
         reject_below: float = 0.0,
         device: str = "auto",
         top_k: int = 1,
+        reject_unfamiliar: float = 0.0,
     ) -> None:
         """Classify files, and the images in folders at any depth, into a CSV file.
 
         Args:
             reject_below: Give no label where the confidence, from 0 to 1, is below this.
             top_k: Write this many labels for each image, the likeliest first.
+            reject_unfamiliar: Give no label to an image that is unlike all the classes. This is the share, from 0 to 1,
+                of images like the run's own that are rejected too, such as 0.05.
         """
         from comex_fast.jobs.predict import predict
 
-        predict(run, paths, out, device, reject_below, top_k)
+        predict(run, paths, out, device, reject_below, top_k, reject_unfamiliar)
 
     _parse(run, "predict", arguments)
 

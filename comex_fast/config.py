@@ -151,7 +151,7 @@ class Objective:
     survey: bool = False
     """Before discovery, find known classes among the unlabelled images, and the novel classes' sizes."""
     join_bursts: bool = False
-    """Count each burst of up to 20 near-duplicates as one image in the survey, so that it is not taken for a class."""
+    """Has no effect, because the survey always counts a burst of near-duplicates as one image."""
     class_prior: bool = False
     """Estimate the novel classes' sizes as BYOP does. In a short run from scratch, this can empty a cluster."""
 

@@ -17,7 +17,8 @@ from comex_fast import InputError
 from comex_fast.cli import main
 from comex_fast.config import Preprocessing
 from comex_fast.encoders.hub import build_encoder
-from helpers import KNOWN, PILE, album_config, assert_same_weights, read_rows, scene
+from comex_fast.jobs import fitting
+from helpers import KNOWN, PILE, album_config, assert_same_weights, photo, read_rows, scene
 
 
 def answers_by_folder(run):
@@ -116,18 +117,43 @@ def test_joining_copies_of_photos_brings_the_count_within_two(album, dinov2, tmp
     for path in sorted(pile.glob("*/*"))[::8]:
         for copy in range(15):
             shutil.copy(path, path.with_stem(f"{path.stem} ({copy})"))
-    joined, apart = (
-        comex_fast.train(album_config(album, dinov2, tmp_path / name, unlabelled=pile, truth=pile, join_bursts=join))
-        for name, join in (("joined", True), ("apart", False))
-    )
-    assert abs(joined["novel_classes"] - 3) <= 2 < apart["novel_classes"] - 3
-    assert joined["unlabelled"]["all"] == 100
+    joined = comex_fast.train(album_config(album, dinov2, tmp_path / "run", unlabelled=pile, truth=pile))
+    assert abs(joined["novel_classes"] - 3) <= 2
+    assert joined["unlabelled"]["all"] == joined["unlabelled_survey"]["all"] == 100
 
 
-def test_a_pile_too_small_to_join_is_surveyed_whole(album, dinov2, tmp_path, caplog):
+def test_the_flag_for_bursts_is_still_taken(album, dinov2, tmp_path):
     comex_fast.train(album_config(album, dinov2, tmp_path, unlabelled=album / "pile/café", join_bursts=True))
-    assert "--join-bursts is not applied" in caplog.text
     assert answers_by_folder(tmp_path) == {"café": {("café", "base"): 8}}
+
+
+def test_an_image_of_no_class_is_not_trained_on_and_gets_no_label(album, dinov2, tmp_path, monkeypatch, caplog):
+    survey, trained = fitting.survey, []
+    monkeypatch.setattr(
+        fitting, "survey", lambda *args: (found := survey(*args))._replace(labels=np.append(-1, found.labels[1:]))
+    )
+    monkeypatch.setattr(fitting, "fit_readout", lambda _, features, labels: trained.append(len(labels)))
+    metrics = comex_fast.train(album_config(album, dinov2, tmp_path))
+    first, *others = read_rows(tmp_path / "assignments.csv")
+    assert (first["label"], first["kind"]) == ("", "rejected") and all(row["label"] for row in others)
+    assert trained == [len(list(album.glob("known/*/*"))) - metrics["images"]["base_test"] + len(others)]
+    assert "1 images seem to be of no class" in caplog.text
+
+
+def test_a_picture_unlike_every_class_is_rejected_by_its_familiarity(album, tmp_path):
+    stranger, own = tmp_path / "stranger.png", sorted(album.glob("pile/*/*"))
+    photo(3).save(stranger)
+    classifier = comex_fast.load(album / "run")
+    assert classifier.familiarity(stranger) == [0] and np.median(classifier.familiarity(own)) > 0.3
+    flags = ["--reject-unfamiliar", "0.02", "--out", tmp_path / "labels.csv"]
+    assert main(list(map(str, ["predict", album / "run", stranger, *own, *flags]))) == 0
+    first, *others = (row["kind"] == "rejected" for row in read_rows(tmp_path / "labels.csv"))
+    assert first and np.mean(others) < 0.1
+
+
+def test_a_run_without_a_familiarity_says_so():
+    with pytest.raises(InputError, match="no familiarity score"):
+        comex_fast.load(Path(__file__).parent / "runs/format-1").predict(photo(0), reject_unfamiliar=0.05)
 
 
 def test_a_pile_with_nothing_new(album, dinov2, tmp_path, caplog):

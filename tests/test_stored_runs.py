@@ -37,7 +37,8 @@ def test_it_scores_and_answers_as_it_did(stored, run):
     metrics = comex_fast.evaluate(run, device="cpu", precision="fp32", report=True)
     assert metrics["task_agnostic"] == json.loads((stored / "metrics.json").read_text())["task_agnostic"]
     assert answers(run) == {path: pytest.approx(answer, abs=1e-3) for path, answer in answers(stored).items()}
-    assert "seven" in (run / "report.html").read_text(encoding="utf-8")
+    page = (run / "report.html").read_text(encoding="utf-8")
+    assert "seven" in page and 'id="count"' in page
 
 
 def test_it_predicts_and_exports(stored, run):

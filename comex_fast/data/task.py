@@ -25,13 +25,13 @@ class Task:
     """Files left out because they cannot be read."""
 
     def with_labels(self, labels: np.ndarray) -> Self:
-        """The task once the novel rows that have a base class among `labels` are moved to it."""
-        known = labels < len(self.base_names)
+        """The task once the novel rows with a base class among `labels` are moved to it. Those with -1 are left out."""
+        known = (labels >= 0) & (labels < len(self.base_names))
         return replace(
             self,
             base=np.concatenate([self.base, self.novel[known]]),
             base_labels=np.concatenate([self.base_labels, labels[known]]),
-            novel=self.novel[~known],
+            novel=self.novel[labels >= len(self.base_names)],
         )
 
     def fingerprint(self) -> str:

@@ -1,12 +1,10 @@
 """Bursts: near-duplicate images, which in a graph are each other's only neighbours and so pass for classes.
 
 Distances are judged by the spread: the mean cosine distance between two labelled images of one class. A burst is a
-small group, much tighter than that, with a gap around it. A small class of very similar images looks the same, so
-bursts are sought only on request.
+small group, much tighter than that, with a gap around it.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +12,14 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from comex_fast.discovery.communities import FREE
+from comex_fast.discovery.groups import group_sums
 from comex_fast.discovery.neighbours import nearest
 
+LONG_BURST = 8
 _LARGEST = 20
+# Short bursts help to hold a class together, so they are joined only where this share of all images are repeats.
+_COMMON = 0.25
 _REACH = 0.4
 _GAP = 1.25
 _LEAST_PER_CLASS = 10
@@ -25,71 +28,58 @@ _ROUNDING = 1e-5
 _BLOCK = 16_384
 
 
-class Bursts(NamedTuple):
-    """Each labelled and each unlabelled image's burst, numbered from 0 in each set. A lone image is a burst of one."""
+def find_bursts(features: Tensor, given: np.ndarray, count: int | None) -> np.ndarray:
+    """Each image's burst, numbered from 0. A lone image is a burst of one, and no burst mixes two values of `given`.
 
-    base: np.ndarray
-    pile: np.ndarray
-
-    @property
-    def spare(self) -> int:
-        """The number of images beyond the first of each burst."""
-        return sum(len(bursts) - int(bursts.max()) - 1 for bursts in self)
-
-
-def find_bursts(base: Tensor, labels: np.ndarray, pile: Tensor, count: int | None) -> Bursts | None:
-    """None if so few would be left of the pile that its classes, `count` of them if that is known, cannot be found."""
-    base, pile = normalize(base, dim=-1), normalize(pile, dim=-1)
-    mean = (base.sum(0) + pile.sum(0)) / (len(base) + len(pile))
-    base, pile = (normalize(units.sub_(mean), dim=-1, out=units) for units in (base, pile))
-    reach = _REACH * _spread(base, labels)
-    bursts = Bursts(_join(base, labels, reach), _join(pile, np.zeros(len(pile)), reach))
-    return bursts if bursts.pile.max() + 1 >= _LEAST_PER_CLASS * (count or 2) else None
-
-
-def directions(features: Tensor, groups: np.ndarray) -> Tensor:
-    """[groups, D]: the direction of each group's mean."""
-    return normalize(_sums(normalize(features, dim=-1), groups), dim=-1)
-
-
-def _sums(features: Tensor, groups: np.ndarray) -> Tensor:
-    return features.new_zeros(groups.max() + 1, features.shape[1]).index_add_(0, torch.tensor(groups), features)
+    Nothing is joined if so few would be left of the pile that its classes, `count` of them if known, cannot be found.
+    """
+    is_labelled, alone = given != FREE, np.arange(len(given))
+    if not is_labelled.any():
+        return alone
+    units = normalize(features, dim=-1)
+    units = normalize(units.sub_(units.mean(0)), dim=-1, out=units)
+    reach = _REACH * _spread(units[is_labelled], given[is_labelled])
+    firsts = alone.copy()
+    for start in range(0, len(units), _BLOCK):
+        for group in _isolated_groups(units[start : start + _BLOCK], reach):
+            rows = start + np.array(sorted(group))
+            if _spread(units[rows], np.zeros_like(rows)) < reach:
+                _, first, kind = np.unique(given[rows], return_index=True, return_inverse=True)
+                firsts[rows] = rows[first][kind]
+    if len(np.unique(firsts)) > (1 - _COMMON) * len(firsts):
+        firsts = np.where(np.bincount(firsts)[firsts] >= LONG_BURST, firsts, alone)
+    if len(np.unique(firsts[~is_labelled])) < _LEAST_PER_CLASS * (count or 2):
+        return alone
+    return np.unique(firsts, return_inverse=True)[1]
 
 
 def _spread(units: Tensor, labels: np.ndarray) -> float:
     squares = int((np.bincount(labels) ** 2).sum())
-    return (squares - float(_sums(units, labels).square().sum())) / max(1, squares - len(labels))
+    return (squares - float(group_sums(units, labels).square().sum())) / max(1, squares - len(labels))
 
 
-def _join(units: Tensor, labels: np.ndarray, reach: float) -> np.ndarray:
-    firsts = np.arange(len(units))
-    for start in range(0, len(units), _BLOCK):
-        for group, longest in _isolated_groups(units[start : start + _BLOCK]):
-            rows = start + np.array(list(group))
-            if np.ptp(labels[rows]) == 0 and max(longest, _spread(units[rows], np.zeros_like(rows))) < reach:
-                firsts[rows] = rows.min()
-    return np.unique(firsts, return_inverse=True)[1]
-
-
-def _isolated_groups(units: Tensor) -> Iterator[tuple[set[int], float]]:
-    """Single linkage's small groups that have a gap before their next link, with their longest. Inner ones first."""
-    groups, longest = DisjointSet(range(len(units))), np.zeros(len(units))
-    for distance, row, other in _links(units):
+def _isolated_groups(units: Tensor, reach: float) -> Iterator[set[int]]:
+    """Single linkage's small groups with links within `reach` and a gap before the next. Inner ones come first."""
+    groups, longest = DisjointSet(), dict[int, float]()
+    for distance, row, other in _links(units, _GAP * reach):
+        groups.add(row)
+        groups.add(other)
         if groups.connected(row, other):
             continue
         for root in groups[row], groups[other]:
-            if 1 < groups.subset_size(root) <= _LARGEST and distance > _GAP * longest[root]:
-                yield groups.subset(root), float(longest[root])
+            if 1 < groups.subset_size(root) <= _LARGEST and longest[root] < min(reach, distance / _GAP):
+                yield groups.subset(root)
         groups.merge(row, other)
         longest[groups[row]] = distance
-    if len(units) <= _LARGEST:  # They are one group by now, which no link leaves.
-        yield groups.subset(0), float(longest[groups[0]])
+    for group in groups.subsets():
+        if len(group) <= _LARGEST and longest[groups[min(group)]] < reach:
+            yield group
 
 
-def _links(units: Tensor) -> Iterator[tuple[float, int, int]]:
-    """Cosine distances, shortest first. Each row has enough of them to lead out of any burst."""
+def _links(units: Tensor, longest: float) -> Iterator[tuple[float, int, int]]:
+    """Cosine distances up to `longest`, shortest first. Each row has enough of them to lead out of any burst."""
     cosines, neighbours = nearest(units, 1 + _LARGEST)
-    count = neighbours.shape[1]
-    distances = (1 - cosines).clamp(min=_ROUNDING).numpy().ravel()
-    near = np.argsort(distances, kind="stable")
-    return zip(distances[near], near // count, neighbours.numpy().ravel()[near], strict=True)
+    distances = (1 - cosines).clamp(min=_ROUNDING)
+    rows, ranks = torch.nonzero((distances <= longest) & (neighbours != torch.arange(len(units))[:, None])).T
+    links = zip(distances[rows, ranks].tolist(), rows.tolist(), neighbours[rows, ranks].tolist(), strict=True)
+    return iter(sorted(links))

@@ -5,21 +5,11 @@ communities nor evens out their sizes. Its resolution weighs that chance term: a
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array as Graph
 
 FREE = -1
-_ANY_LINK = 1e-9
-_LABELS_DOUBT = 0.7
-
-
-class Merge(NamedTuple):
-    groups: np.ndarray
-    next_link: float
-    """That of the two groups that would merge next, or 0 at the end."""
 
 
 def communities(graph: Graph, given: np.ndarray, resolution: float, rng: np.random.Generator) -> np.ndarray:
@@ -27,27 +17,6 @@ def communities(graph: Graph, given: np.ndarray, resolution: float, rng: np.rand
     classes, is_free = int(given.max(initial=FREE)) + 1, given == FREE
     nodes = np.where(is_free, classes + is_free.cumsum() - 1, given)
     return _optimise(coarsen(graph, nodes), classes, resolution, rng)[nodes]
-
-
-def merges(graph: Graph, groups: np.ndarray, given: np.ndarray) -> Iterator[Merge]:
-    """The groups as they are, and then after each merge of the most linked two. Given classes stay apart.
-
-    Two groups' link is the share of each one's edge weight that leads to the other, as a geometric mean. Unlike
-    modularity it ignores the rest of the graph, so a class that makes up most of a pile can stay whole.
-    """
-    classes = int(given.max()) + 1
-    labelled = np.bincount(given[given != FREE], minlength=classes)
-    while True:
-        between = coarsen(graph, groups).toarray()
-        links = np.tril(between / np.sqrt(np.outer(between.sum(1), between.sum(1))) + _ANY_LINK, -1)
-        # Where much of a class is labelled, a group without any of its labels is less likely to be a part of it.
-        links[:, :classes] *= 1 - _LABELS_DOUBT * labelled / np.bincount(groups)[:classes]
-        links[:classes] = 0
-        source, target = np.unravel_index(links.argmax(), links.shape)
-        yield Merge(groups, float(links[source, target]))
-        if not links.any():
-            return
-        groups = np.unique(np.where(groups == source, target, groups), return_inverse=True)[1]
 
 
 def coarsen(graph: Graph, groups: np.ndarray) -> Graph:

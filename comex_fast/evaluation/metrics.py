@@ -9,6 +9,7 @@ from sklearn.preprocessing import normalize
 
 from comex_fast.data.task import UNKNOWN
 from comex_fast.discovery.matching import is_matched
+from comex_fast.evaluation.pile import under_one_match
 from comex_fast.evaluation.protocols import ProtocolAnswers
 
 Metrics = dict[str, Any]
@@ -24,20 +25,19 @@ def matched(clusters: np.ndarray, labels: np.ndarray) -> int:
     return int(is_matched(clusters, labels).sum())
 
 
-def score_pile(answers: np.ndarray, features: np.ndarray, labels: np.ndarray, num_base: int, seed: int) -> Metrics:
-    """All, old and new accuracy on a pile that may hold base classes, beside k-means with their true count."""
+def score_pile(
+    answers: np.ndarray, features: np.ndarray, labels: np.ndarray, num_base: int, seed: int, **others: np.ndarray
+) -> Metrics:
+    """All, old and new accuracy on a pile that may hold base classes, beside k-means with their true count.
+
+    `others` are further answers for the pile, each scored as `unlabelled_<name>`.
+    """
     scored = labels != UNKNOWN
     if not scored.any():
         return {}
-    labels = labels[scored]
-
-    def under_one_match(clusters: np.ndarray) -> dict[str, float]:
-        right = is_matched(clusters[scored], labels)
-        parts = {"all": right, "old": right[labels < num_base], "new": right[labels >= num_base]}
-        return _percentages(**{name: (int(part.sum()), len(part)) for name, part in parts.items()})
-
-    baseline = kmeans_clusters(features, len(np.unique(labels)), seed)
-    return {"unlabelled": under_one_match(answers), "unlabelled_kmeans": under_one_match(baseline)}
+    others["kmeans"] = kmeans_clusters(features, len(np.unique(labels[scored])), seed)
+    named = {"unlabelled": answers} | {f"unlabelled_{name}": clusters for name, clusters in others.items()}
+    return {name: under_one_match(clusters[scored], labels[scored], num_base) for name, clusters in named.items()}
 
 
 def score(

@@ -6,6 +6,8 @@ from comex_fast.markdown import markdown_table
 
 PROTOCOLS = {
     "unlabelled": "unlabelled images",
+    "unlabelled_survey": "the survey alone",
+    "unlabelled_seeded_kmeans": "seeded k-means, told the count",
     "unlabelled_kmeans": "k-means, told the count",
     "task_aware": "task-aware",
     "task_agnostic": "task-agnostic",

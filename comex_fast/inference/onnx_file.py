@@ -25,12 +25,13 @@ TOLERANCE = 0.02
 class _Deployed(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
-        self.predictor = classifier.predictor
+        self.predictor, self.scorer = classifier.predictor, classifier.scorer
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         encoder = self.predictor.model.encoder
         crops = _evaluation_crops(images, encoder.preprocessing)
-        return self.predictor(encoder(standardise(crops, encoder.preprocessing)))
+        features = encoder(standardise(crops, encoder.preprocessing))
+        return tuple(part(features) for part in (self.predictor, self.scorer) if part is not None)
 
 
 def onnx_file(classifier: Classifier) -> bytes:
@@ -45,7 +46,7 @@ def onnx_file(classifier: Classifier) -> bytes:
                 _Deployed(classifier).eval(),
                 (torch.zeros(2, 37, 41, 3, dtype=torch.uint8),),
                 input_names=["images"],
-                output_names=["probabilities"],
+                output_names=["probabilities"] + ["familiarity"] * (classifier.scorer is not None),
                 dynamic_shapes=(sizes,),
                 opset_version=_OPSET,
                 verbose=False,

@@ -28,6 +28,9 @@ class Answer(NamedTuple):
     """base, novel or rejected"""
     confidence: float
 
+    def rejected(self) -> "Answer":
+        return Answer("", REJECTED, self.confidence)
+
 
 class Predictor(nn.Module):
     """The encoder's features [N, D] -> the probability of each of `naming.labels`, [N, labels]."""
@@ -84,9 +87,10 @@ def agnostic_logits(model: Model, whitened: Tensor, config: Config) -> Tensor:
     return Scores.of(model.experts, whitened, batch_weight).joint / (config.objective.temperature * experts)
 
 
-def check_threshold(reject_below: float) -> None:
-    if not 0 <= reject_below <= 1:
-        raise InputError(f"--reject-below must be from 0 to 1, not {reject_below}")
+def check_thresholds(reject_below: float, reject_unfamiliar: float) -> None:
+    for flag, value in ("--reject-below", reject_below), ("--reject-unfamiliar", reject_unfamiliar):
+        if not 0 <= value <= 1:
+            raise InputError(f"{flag} must be from 0 to 1, not {value}")
 
 
 def check_count(k: int) -> None:

@@ -1,15 +1,17 @@
 """The optional parts of a model that are fitted at once from training features, and not by SGD."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from comex_fast.data.task import Task
-from comex_fast.discovery.bursts import find_bursts
+from comex_fast.discovery.communities import FREE
+from comex_fast.discovery.familiarity import Familiarity
+from comex_fast.discovery.groups import renumbered
+from comex_fast.discovery.space import Space
 from comex_fast.discovery.spectral import graph_clusters
-from comex_fast.discovery.survey import Survey, survey, survey_bursts
+from comex_fast.discovery.survey import Survey, survey
 from comex_fast.discovery.whitening import Whitening
 from comex_fast.evaluation.protocols import ProtocolAnswers
 from comex_fast.inference.calibration import choose_images, fit_readout
@@ -19,8 +21,6 @@ from comex_fast.training.feeds import Feed
 from comex_fast.training.kernel_choice import choose_objective_kernels
 from comex_fast.training.phases import plan_discovery
 from comex_fast.training.trainer import Trainer
-
-logger = logging.getLogger(__name__)
 
 # All of them pass through every MLP as one batch.
 _MOST_GRAPH_IMAGES = 10_000
@@ -36,17 +36,8 @@ def fit_whitening(model: Model, feed: Feed, task: Task) -> None:
 def take_survey(trainer: Trainer, task: Task) -> Survey:
     config, feed = trainer.config, trainer.feed
     count = None if config.data.num_novel_classes == "auto" else config.data.num_novel_classes
-    base, pile = feed.features(task.base), feed.features(task.novel)
-    bursts = find_bursts(base, task.base_labels, pile, count) if config.objective.join_bursts else None
-    base, pile = feed.steadied(base, task.base), feed.steadied(pile, task.novel)
-    if config.objective.join_bursts and trainer.machine.world.is_first:
-        if bursts is None:
-            logger.warning("--join-bursts is not applied: it would leave too few unlabelled images to find classes in")
-        else:
-            logger.info("%d images nearly repeat another, and are surveyed with it", bursts.spare)
-    if bursts is None:
-        return survey(base, task.base_labels, pile, count, config.schedule.seed)
-    return survey_bursts(base, task.base_labels, pile, count, config.schedule.seed, bursts)
+    base, pile = (feed.steadied(feed.features(rows), rows) for rows in (task.base, task.novel))
+    return survey(base, task.base_labels, pile, count, config.schedule.seed)
 
 
 def with_survey(trainer: Trainer, task: Task, found: Survey) -> Trainer:
@@ -54,7 +45,7 @@ def with_survey(trainer: Trainer, task: Task, found: Survey) -> Trainer:
     config, machine = trainer.config.with_settings(num_novel_classes=max(1, found.novel_classes)), trainer.machine
     seed_torch(config.schedule.seed, machine.runtime.device)
     model = trainer.model.with_classes(config)
-    sizes = torch.from_numpy(found.labels).bincount(minlength=sum(config.data.classes))
+    sizes = torch.from_numpy(found.labels[found.labels >= 0]).bincount(minlength=sum(config.data.classes))
     novel_sizes = sizes[config.data.classes.base :].clamp(min=1)
     model.experts.shares = (novel_sizes / novel_sizes.sum()).to(model.device)
     phase = plan_discovery(task, config, machine.world.size, found)
@@ -78,12 +69,25 @@ def start_from_graph(trainer: Trainer, task: Task, found: Survey | None) -> None
     experts.start_from(features, clusterings)
 
 
-def calibrate(trainer: Trainer, task: Task) -> None:
+def calibrate(trainer: Trainer, task: Task, found: Survey | None) -> None:
     model, config = trainer.model, trainer.config
     if model.readout is None:
         return
     base, novel = choose_images(len(task.base), len(task.novel), config.schedule.seed)
     features = trainer.feed.features(np.concatenate([task.base[base], task.novel[novel]])).to(model.device)
-    clusters = ProtocolAnswers.of(model, features[len(base) :], config).as_novel[model.best_head]
+    if found and config.architecture.frozen_views:  # On features that cannot change, the heads only blur the survey.
+        clusters = found.labels[found.labels >= len(task.base_names)][novel] - len(task.base_names)
+    else:
+        clusters = ProtocolAnswers.of(model, features[len(base) :], config).as_novel[model.best_head]
     labels = np.concatenate([task.base_labels[base], len(task.base_names) + clusters])
     fit_readout(model.readout, model.whitening(features), torch.from_numpy(labels))
+
+
+def fit_familiarity(trainer: Trainer, task: Task, found: Survey) -> Familiarity:
+    """On the finished encoder's features of the survey's classes."""
+    seed = trainer.config.schedule.seed
+    base, pile = choose_images(len(task.base), len(task.novel), seed)
+    features = trainer.feed.features(np.concatenate([task.base[base], task.novel[pile]]))
+    given = np.concatenate([renumbered(task.base_labels[base]), np.full(len(pile), FREE)])
+    space = Space.fit(features, given, np.random.default_rng(seed))
+    return Familiarity.fit(space, features, np.concatenate([task.base_labels[base], found.labels[pile]]))

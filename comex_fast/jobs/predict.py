@@ -14,7 +14,7 @@ from comex_fast.data.pictures import Unreadable, least_side, read_picture
 from comex_fast.data.probing import Kind, probe
 from comex_fast.errors import InputError
 from comex_fast.inference.classifier import Classifier
-from comex_fast.inference.predictor import check_count, check_threshold, write_answers
+from comex_fast.inference.predictor import check_count, check_thresholds, write_answers
 from comex_fast.machine.runtime import find_device
 from comex_fast.runs.folder import RunFolder
 
@@ -22,9 +22,15 @@ logger = logging.getLogger(__name__)
 
 
 def predict(
-    run: Path, paths: Sequence[Path], out: Path, device: str, reject_below: float = 0.0, top_k: int = 1
+    run: Path,
+    paths: Sequence[Path],
+    out: Path,
+    device: str,
+    reject_below: float = 0.0,
+    top_k: int = 1,
+    reject_unfamiliar: float = 0.0,
 ) -> None:
-    check_threshold(reject_below)
+    check_thresholds(reject_below, reject_unfamiliar)
     check_count(top_k)
     RunFolder(run).check_output(out)
     if missing := [str(path) for path in paths if not path.exists()]:
@@ -47,7 +53,8 @@ def predict(
             yield picture
 
     out.parent.mkdir(parents=True, exist_ok=True)
-    rows = ((waiting.popleft(), answers) for answers in classifier.stream_top_k(readable(), top_k, reject_below))
+    ranked = classifier.stream_top_k(readable(), top_k, reject_below, reject_unfamiliar)
+    rows = ((waiting.popleft(), answers) for answers in ranked)
     write_answers(out, rows, min(top_k, len(classifier.labels)))
 
 

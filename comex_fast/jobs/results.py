@@ -10,6 +10,7 @@ from comex_fast.data.pictures import why_unreadable
 from comex_fast.data.task import UNKNOWN, Task, Truth
 from comex_fast.discovery.survey import Survey
 from comex_fast.evaluation.metrics import Metrics, score, score_pile
+from comex_fast.evaluation.pile import seeded_kmeans
 from comex_fast.evaluation.protocols import ProtocolAnswers
 from comex_fast.features.sources import FeatureSource
 from comex_fast.files import write_csv, write_json
@@ -44,6 +45,8 @@ def write_results(
     naming = Naming.read(run.names, task.base_names, config.data.classes.novel)
     known = _first_of_each(task.base_labels, _KNOWN_PER_CLASS if config.execution.report else 0)
     pile_features, test_features, known_features = map(source.features, (task.novel, truth.test, task.base[known]))
+    scores_pile = (config.surveys or config.data.labelled) and (truth.novel_labels != UNKNOWN).any()
+    base_features = source.features(task.base) if scores_pile else None
     if not world.is_first:
         return {}
 
@@ -55,20 +58,30 @@ def write_results(
     predictor, survey = Predictor(model, config, naming), run.read_survey()
     on_pile = ProtocolAnswers.of(model, pile.features, config)
 
+    # The survey and k-means were fitted during training, so they have no answer for a photo that came later.
+    is_whole = bool((places >= 0).all())
+    is_stray = np.zeros(len(places), bool) if survey is None else (places >= 0) & (survey.labels[places] < 0)
+    answers = predictor.answers(pile.features)
+    ranked = ([answer.rejected() if stray else answer] for answer, stray in zip(answers, is_stray, strict=True))
+
     with keeping_edits(run.assignments):
-        write_answers(run.assignments, zip(images.paths, predictor.ranked_answers(pile.features), strict=True))
+        write_answers(run.assignments, zip(images.paths, ranked, strict=True))
     write_blank_names(run.names, task.base_names, config.data.classes.novel)
     skipped = sorted(task.damaged + [task.images.paths[row] for row in source.damaged])
     write_csv(run.skipped, ["path", "reason"], ([path, why_unreadable(path)] for path in skipped))
     warnings = [*notes, *_cluster_warnings(on_pile.as_novel[predictor.head], places, survey, config)]
+    if is_stray.any():
+        warnings.append(f"{is_stray.sum()} images seem to be of no class; {run.assignments.name} has them as rejected")
     if skipped:
         warnings.append(f"{len(skipped)} unreadable files were skipped; {run.skipped} lists them")
     for warning in warnings:
         logger.warning("%s", warning)
 
-    # The baseline was fitted during training, so it has no cluster for a photo that came later.
-    kmeans = read_tensors(run.kmeans)["clusters"].numpy()[places] if (places >= 0).all() else None
-    metrics = _score(predictor, pile, on_pile, test, kmeans) | {
+    kmeans = read_tensors(run.kmeans)["clusters"].numpy()[places] if is_whole else None
+    others = {"survey": survey.labels[places]} if survey is not None and is_whole else {}
+    if base_features is not None:
+        others["seeded_kmeans"] = _seeded_baseline(run, Labelled(base_features, task.base_labels), pile, config)
+    metrics = _score(predictor, pile, on_pile, test, kmeans, is_stray, others) | {
         "novel_classes": config.data.classes.novel if survey is None else survey.novel_classes,
         "head_losses": model.head_losses.tolist(),
         "skipped_files": len(skipped),
@@ -98,7 +111,13 @@ def write_results(
 
 
 def _score(
-    predictor: Predictor, pile: Labelled, on_pile: ProtocolAnswers, test: Labelled, kmeans: np.ndarray | None
+    predictor: Predictor,
+    pile: Labelled,
+    on_pile: ProtocolAnswers,
+    test: Labelled,
+    kmeans: np.ndarray | None,
+    is_stray: np.ndarray,
+    others: dict[str, np.ndarray],
 ) -> Metrics:
     """The chosen head is scored by what the predictor answers. The mean over heads ignores the user's merges."""
     config, head, num_base = predictor.config, predictor.head, predictor.naming.num_base
@@ -108,9 +127,18 @@ def _score(
     metrics = score(named_pile, pile.labels, named_test, test.labels, kmeans, num_base, head)
     metrics["mean_over_heads"] = unnamed["mean_over_heads"]
     if config.surveys or config.data.labelled:
-        answers = named_pile.agnostic[head]
-        metrics |= score_pile(answers, pile.features.numpy(), pile.labels, num_base, config.schedule.seed)
+        answers = np.where(is_stray, -1, named_pile.agnostic[head])
+        metrics |= score_pile(answers, pile.features.numpy(), pile.labels, num_base, config.schedule.seed, **others)
     return metrics
+
+
+def _seeded_baseline(run: RunFolder, base: Labelled, pile: Labelled, config: Config) -> np.ndarray:
+    """It is told the true count, and it works in the survey's own space where the run has one."""
+    familiarity, count = run.read_familiarity(), len(np.unique(pile.labels[pile.labels >= config.data.classes.base]))
+    base_rows, pile_rows = (
+        familiarity.space.place(part.features) if familiarity else part.features for part in (base, pile)
+    )
+    return seeded_kmeans(base_rows.numpy(), base.labels, pile_rows.numpy(), count, config.schedule.seed)
 
 
 def _first_of_each(labels: np.ndarray, count: int) -> np.ndarray:

@@ -10,7 +10,14 @@ from comex_fast.discovery.survey import Survey
 from comex_fast.errors import InputError, import_extra
 from comex_fast.evaluation.metrics import Metrics, kmeans_clusters
 from comex_fast.jobs.evaluate import score_again
-from comex_fast.jobs.fitting import calibrate, fit_whitening, start_from_graph, take_survey, with_survey
+from comex_fast.jobs.fitting import (
+    calibrate,
+    fit_familiarity,
+    fit_whitening,
+    start_from_graph,
+    take_survey,
+    with_survey,
+)
 from comex_fast.jobs.given import Given
 from comex_fast.jobs.parts import announce, new_model, open_feed, read_manifest, read_task
 from comex_fast.jobs.results import write_results
@@ -124,7 +131,7 @@ def _survey(trainer: Trainer, task: Task, run: RunFolder) -> Survey:
     survey = world.gather(run.read_survey())[0] or world.gather(take_survey(trainer, task))[0]
     if world.is_first:
         run.write_survey(survey)
-        recognised = int((survey.labels < len(task.base_names)).sum())
+        recognised = len(task.with_labels(survey.labels).base) - len(task.base)
         logger.info("%d novel classes; %d unlabelled images belong to known ones", survey.novel_classes, recognised)
     return survey
 
@@ -146,8 +153,11 @@ def _discover(trainer: Trainer, task: Task, survey: Survey | None, run: RunFolde
     start_from_graph(trainer, surveyed, survey)
     if phase.epochs:
         model.head_losses.copy_(trainer.fit(phase, run))
-    calibrate(trainer, surveyed)
+    calibrate(trainer, surveyed, survey)
+    familiarity = survey and fit_familiarity(trainer, task, survey)
     if world.is_first:
+        if familiarity:
+            write_tensors(run.familiarity, familiarity.state_dict())
         write_tensors(run.model, model.state_dict())
 
 

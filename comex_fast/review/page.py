@@ -46,7 +46,7 @@ def write_report(path: Path, findings: Findings) -> None:
         letters=figures.letters,
         agreement=_agreement(findings.head_clusters[:, places >= naming.num_base]),
         results=results_rows(findings.metrics),
-        count_curve=findings.survey and figures.count_curve(findings.survey),
+        count_curve=figures.count_curve(findings.survey) if findings.survey and len(findings.survey.counts) else None,
         curves={
             phase: figures.loss_curves(findings.log, phase)
             for phase in dict.fromkeys(record["phase"] for record in findings.log)

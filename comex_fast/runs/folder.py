@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from comex_fast.config import Config, flag
+from comex_fast.discovery.familiarity import Familiarity
 from comex_fast.discovery.survey import Survey
 from comex_fast.encoders.from_scratch import FROM_SCRATCH
 from comex_fast.errors import InputError, TrainingError
@@ -36,6 +37,7 @@ class RunFolder:
         self.pretrained = self.path / "pretrained.safetensors"
         self.kmeans = self.path / "kmeans.safetensors"
         self.survey = self.path / "survey.safetensors"
+        self.familiarity = self.path / "familiarity.safetensors"
         self.model = self.path / "model.safetensors"
         self.metrics = self.path / "metrics.json"
         self.assignments = self.path / "assignments.csv"
@@ -157,6 +159,14 @@ class RunFolder:
             raise InputError(f"{self.survey} was not written by comex-fast")
         values: dict[str, Any] = {name: part.numpy() if part.ndim else part.item() for name, part in stored.items()}
         return Survey(**values)
+
+    def read_familiarity(self) -> Familiarity | None:
+        if not self.familiarity.exists():
+            return None
+        try:
+            return Familiarity(**read_tensors(self.familiarity))
+        except TypeError:
+            raise InputError(f"{self.familiarity} was not written by comex-fast") from None
 
     def write_checkpoint(self, state: dict[str, Any]) -> None:
         try:

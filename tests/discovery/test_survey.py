@@ -7,8 +7,7 @@ import pytest
 import torch
 from scipy import sparse
 
-from comex_fast.discovery import survey as module
-from comex_fast.discovery.communities import FREE, communities, merges
+from comex_fast.discovery.communities import FREE, communities
 from comex_fast.discovery.survey import survey
 from helpers import blobs
 
@@ -16,13 +15,6 @@ from helpers import blobs
 def modularity(weights, groups):
     chance = np.outer(weights.sum(1), weights.sum(1)) / weights.sum()
     return ((weights - chance) * (groups[:, None] == groups)).sum() / weights.sum()
-
-
-def test_the_most_linked_groups_merge_first_and_given_classes_never():
-    weights = np.array([[8, 9, 0, 0], [9, 8, 0, 1], [0, 0, 6, 2], [0, 1, 2, 7.0]])
-    steps = list(merges(sparse.csr_array(weights), np.arange(4), np.array([0, 1, FREE, FREE])))
-    assert [step.groups.tolist() for step in steps] == [[0, 1, 2, 3], [0, 1, 2, 2], [0, 1, 1, 1]]
-    assert [step.next_link for step in steps] == pytest.approx([2 / 80**0.5, 0.3 / 18, 0])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -44,7 +36,6 @@ def test_known_images_get_their_class_and_unequal_novel_ones_stay_whole(labelled
     (base, base_labels), (pile, truth) = blobs([labelled] * 3, 1), blobs(sizes, 2)
     found = survey(base, base_labels, pile, None, 0)
     assert found.labels.tolist() == truth.tolist() and found.novel_classes == len(sizes) - 3
-    assert found.probe_scores[found.thresholds == found.threshold] == 1
 
 
 @pytest.mark.parametrize("count", [1, 3, 12, 120])
@@ -55,12 +46,11 @@ def test_a_given_count_is_kept(count):
     assert found.novel_classes == len(sizes) == count and sizes.min() > 0 and (np.diff(sizes) <= 0).all()
 
 
-def test_images_beyond_the_sample_get_their_neighbours_label(monkeypatch):
-    monkeypatch.setattr(module, "_SAMPLE", 200)
+def test_a_class_with_one_labelled_image_and_none_in_the_pile():
     (base, base_labels), (pile, truth) = blobs([100, 100, 1], 1), blobs([50, 50, 0, 400, 200], 2)
     assert survey(base, base_labels, pile, None, 0).labels.tolist() == truth.tolist()
 
 
 def test_equal_images():
     found = survey(torch.ones(6, 8), np.array([0, 0, 0, 1, 1, 1]), torch.ones(30, 8), None, 0)
-    assert len(found.labels) == 30 and np.isfinite(found.probe_scores).all()
+    assert len(found.labels) == 30 and found.labels.min() >= 0

@@ -32,6 +32,9 @@ def test_a_pretrained_encoder_with_merged_names(album, tmp_path):
     sizes = [(16, 16), (9, 13), (300, 201), (64, 99), (17, 16)]
     pictures = [scene(name, 999, size) for name, size in zip(PILE, sizes, strict=True)]
     assert assert_exports_as_it_predicts(run, pictures) == [*KNOWN, "owl", "novel-1"]
+    session, own = onnxruntime.InferenceSession(run / "model.onnx"), [scene(name, 5, (16, 16)) for name in PILE]
+    (scores,) = session.run(["familiarity"], {"images": np.stack(own)})
+    assert scores.tolist() == pytest.approx(comex_fast.load(run).familiarity(own), abs=0.02) and scores.any()
 
 
 def test_the_summed_experts_with_a_centre_crop(tmp_path):

@@ -32,7 +32,7 @@ def test_the_page_stands_alone_and_shows_every_picture(opened, album):
     page, events = opened
     assert events == [(album / "run/report.html").as_uri()]
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    parts = {"#count img": 1, "#maps img": 2, "#curves img": 2, ".confusion": 2, "#agreement": 1, ".warning": 0}
+    parts = {"#maps img": 2, "#curves img": 2, ".confusion": 2, "#agreement": 1, ".warning": 0}
     parts |= {".gallery": 5, "#label-4 .typical img": 8, "#label-4 .doubtful img": 4}
     assert {selector: page.locator(selector).count() for selector in parts} == parts
 

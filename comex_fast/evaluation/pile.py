@@ -1,0 +1,66 @@
+"""The protocol of generalized category discovery (Vaze et al. 2022), and its baseline, on a pile with known classes."""
+
+import numpy as np
+from scipy.sparse import csr_array
+from sklearn.metrics import euclidean_distances
+from sklearn.preprocessing import normalize
+
+from comex_fast.discovery.matching import is_matched
+
+_KMEANS_STARTS = 3
+_KMEANS_ROUNDS = 50
+_TRIALS = 6
+
+
+def under_one_match(answers: np.ndarray, labels: np.ndarray, num_base: int) -> dict[str, float]:
+    """Percent right among all images, those of old classes and those of new ones. An answer of -1 is wrong."""
+    right, is_answered = np.zeros(len(labels), bool), answers >= 0
+    right[is_answered] = is_matched(answers[is_answered], labels[is_answered])
+    parts = {"all": right, "old": right[labels < num_base], "new": right[labels >= num_base]}
+    return {name: 100 * int(part.sum()) / len(part) for name, part in parts.items() if len(part)}
+
+
+def with_known_labels_fixed(answers: np.ndarray, labels: np.ndarray, num_base: int) -> float:
+    """Percent right where only the new clusters are matched, and only to new classes."""
+    is_new = (answers >= num_base) & (labels >= num_base)
+    right = ((answers == labels) & (labels < num_base)).sum() + is_matched(answers[is_new], labels[is_new]).sum()
+    return 100 * int(right) / len(labels)
+
+
+def seeded_kmeans(base: np.ndarray, base_labels: np.ndarray, pile: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """The pile's clusters by k-means on unit rows. The labelled ones stay in their classes, and `count` are new."""
+    base, pile, classes = normalize(base), normalize(pile), int(base_labels.max()) + 1
+    count = min(count, len(pile))
+    known_sums = np.zeros((classes + count, base.shape[1]))
+    np.add.at(known_sums, base_labels, base)
+    known_sizes, runs = np.bincount(base_labels, minlength=classes + count), []
+    known_centres, rng = known_sums[:classes] / known_sizes[:classes, None], np.random.default_rng(seed)
+    for _ in range(_KMEANS_STARTS):
+        runs.append(_lloyd(pile, _with_new_centres(known_centres, pile, count, rng), known_sums, known_sizes))
+    return max(runs, key=lambda run: run[0])[1]
+
+
+def _with_new_centres(centres: np.ndarray, pile: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Greedy k-means++, which scikit-learn cannot start from given centres."""
+    distances = euclidean_distances(pile, centres, squared=True).min(1) + 1e-12
+    for _ in range(count):
+        trials = pile[rng.choice(len(pile), _TRIALS, p=distances / distances.sum())]
+        outcomes = np.minimum(distances, euclidean_distances(trials, pile, squared=True) + 1e-12)
+        best = outcomes.sum(1).argmin()
+        centres, distances = np.vstack([centres, trials[best]]), outcomes[best]
+    return centres
+
+
+def _lloyd(
+    pile: np.ndarray, centres: np.ndarray, known_sums: np.ndarray, known_sizes: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The sum of squares that the final centres explain, and the pile's clusters."""
+    clusters = np.full(len(pile), -1)
+    for _ in range(_KMEANS_ROUNDS):
+        before, clusters = clusters, (pile @ centres.T - (centres**2).sum(1) / 2).argmax(1)
+        members = csr_array((np.ones(len(pile)), (clusters, np.arange(len(pile)))), (len(centres), len(pile)))
+        sizes = known_sizes + members.sum(1)
+        centres = np.where(sizes[:, None] > 0, (known_sums + members @ pile) / sizes.clip(1)[:, None], centres)
+        if (clusters == before).all():
+            break
+    return float(sizes @ (centres**2).sum(1)), clusters

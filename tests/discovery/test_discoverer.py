@@ -1,0 +1,95 @@
+"""`Discoverer`, as an estimator and on the piles that are hard to get right."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from comex_fast import Discoverer
+from helpers import blobs
+
+
+def pile(sizes, labelled, dim=64, seed=1):
+    """Features, y and the truth. `labelled` says how many rows of each known class have a label."""
+    features, truth = blobs(sizes, seed, dim)
+    y = np.full(len(truth), -1)
+    for label, count in enumerate(labelled):
+        y[np.flatnonzero(truth == label)[:count]] = label
+    return features.numpy(), y, truth
+
+
+@parametrize_with_checks([Discoverer()])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def test_known_classes_keep_their_numbers_and_new_ones_follow():
+    features, y, truth = pile([40, 40, 60, 30], [15, 15])
+    names = np.array([70, 3, 71, 72])
+    model = Discoverer().fit(torch.from_numpy(features), np.where(y < 0, -1, names[y]))
+    assert model.labels_.tolist() == names[truth].tolist() and model.num_novel_classes_ == 2
+
+    later, _, later_truth = pile([5] * 4, [], seed=2)
+    assert model.predict(later).tolist() == names[later_truth].tolist()
+    assert model.classes_[model.predict_proba(later).argmax(1)].tolist() == names[later_truth].tolist()
+    np.testing.assert_allclose(model.predict_proba(later).sum(1), 1)
+
+
+def test_without_labels_every_class_is_new():
+    features, _, truth = pile([60, 40, 30], [])
+    assert Discoverer().fit_predict(features).tolist() == truth.tolist()
+
+
+@pytest.mark.parametrize("large", [3000, pytest.param(20_000, marks=pytest.mark.slow)])
+def test_a_rare_class_is_found_beside_a_large_one_that_stays_whole(large):
+    features, y, truth = pile([40, 40, large, 80, 15], [20, 20])
+    assert Discoverer().fit_predict(features, y).tolist() == truth.tolist()
+
+
+def test_one_labelled_photo_names_its_cluster():
+    features, y, truth = pile([40, 40, 45, 25], [20, 20, 1])
+    assert Discoverer().fit_predict(features, y).tolist() == truth.tolist()
+
+
+def test_two_new_classes_close_beside_a_known_one_are_found():
+    features, y, truth = pile([40, 40, 40, 36, 30], [20, 20, 20])
+    centres = np.stack([features[truth == label].mean(0) for label in range(5)])
+    features[truth > 2] += 0.7 * (centres[2] - centres[truth[truth > 2]])
+    assert Discoverer().fit_predict(features, y).tolist() == truth.tolist()
+
+
+def test_clutter_is_set_aside_and_scores_low():
+    features, y, truth = pile([40, 40, 60, 50], [20, 20])
+    clutter, strangers = np.random.default_rng(5).normal(size=(2, 30, 64))
+    model = Discoverer().fit(np.vstack([features, clutter]), np.append(y, [-1] * 30))
+    assert model.labels_[: len(y)].tolist() == truth.tolist() and (model.labels_[len(y) :] == -1).mean() > 0.8
+    scores = model.score_samples(np.vstack([pile([10] * 4, [], seed=2)[0], strangers]))
+    assert roc_auc_score(np.arange(70) < 40, scores) == 1
+
+
+def test_familiarity_is_the_share_of_own_images_that_a_threshold_rejects():
+    features, y, _ = pile([500, 500, 500], [20, 20], dim=32)
+    later = torch.from_numpy(pile([1000] * 3, [], dim=32, seed=2)[0])
+    scores = Discoverer().fit(features, y).familiarity_(later)
+    assert [float((scores < share).float().mean()) for share in (0.1, 0.5)] == pytest.approx([0.1, 0.5], abs=0.07)
+
+
+def test_no_new_class_may_be_asked_for():
+    features, y, _ = pile([40, 40, 30], [20, 20])
+    assert set(Discoverer(0).fit_predict(features, y)) <= {-1, 0, 1}
+
+
+@pytest.mark.parametrize(
+    ("count", "y", "words"),
+    [
+        ("many", [0, -1, -1], "must be 'auto'"),
+        (3, [0, -1, -1], "the 2 unlabelled rows"),
+        ("auto", ["cat", "", ""], "whole numbers"),
+        ("auto", [0, -2, -1], "whole numbers"),
+        ("auto", [0.5, -1, -1], "whole numbers"),
+    ],
+)
+def test_bad_arguments(count, y, words):
+    with pytest.raises(ValueError, match=words):
+        Discoverer(count).fit(np.eye(3), y)
