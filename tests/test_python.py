@@ -51,6 +51,7 @@ def test_the_examples_in_the_docs(album, dinov2, tmp_path, monkeypatch):
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)).replace("facebook/dinov2-small", dinov2), names)
     assert names["features"].shape == (len(names["paths"]), 16)
+    assert names["found"].labels_[: len(names["labels"])].tolist() == names["labels"].tolist()
     assert names["metrics"]["images"]["novel_train"] == 115
     assert len(names["ranked"]) == 3 and names["ranked"][0] == names["best"]
 

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from comex_fast.discovery.discoverer import Discoverer
 
+# The search takes quadratic time, and a known class is placed well enough by a sample.
+_MOST_LABELLED = 50_000
+
 
 class Survey(NamedTuple):
     labels: np.ndarray
@@ -22,6 +25,11 @@ class Survey(NamedTuple):
 
 def survey(base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | None, seed: int) -> Survey:
     """base [Nb, D] with labels [Nb], and pile [Nn, D]. Without a `count` of novel classes, it is estimated."""
+    if len(base) > _MOST_LABELLED:
+        order = np.random.default_rng(seed).permutation(len(base))
+        one_of_each = np.unique(base_labels, return_index=True)[1]
+        rows = np.union1d(order[:_MOST_LABELLED], one_of_each)
+        base, base_labels = base[torch.from_numpy(rows)], base_labels[rows]
     given = np.concatenate([base_labels, np.full(len(pile), -1)])
     found = Discoverer("auto" if count is None else count, seed % 2**32).fit(torch.cat([base, pile]), given)
     return Survey(found.labels_[len(base) :], found.num_novel_classes_)

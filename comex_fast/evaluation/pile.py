@@ -1,4 +1,4 @@
-"""The protocol of generalized category discovery (Vaze et al. 2022), and its baseline, on a pile with known classes."""
+"""The protocol of generalized category discovery, and its baseline, on a pile with known classes."""
 
 import numpy as np
 from scipy.sparse import csr_array

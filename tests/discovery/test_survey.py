@@ -51,6 +51,12 @@ def test_a_class_with_one_labelled_image_and_none_in_the_pile():
     assert survey(base, base_labels, pile, None, 0).labels.tolist() == truth.tolist()
 
 
+def test_a_large_labelled_set_is_sampled_and_keeps_every_class(monkeypatch):
+    monkeypatch.setattr("comex_fast.discovery.survey._MOST_LABELLED", 60)
+    (base, base_labels), (pile, truth) = blobs([300, 300, 1], 1), blobs([20, 20, 0, 40], 2)
+    assert survey(base, base_labels, pile, None, 0).labels.tolist() == truth.tolist()
+
+
 def test_equal_images():
     found = survey(torch.ones(6, 8), np.array([0, 0, 0, 1, 1, 1]), torch.ones(30, 8), None, 0)
     assert len(found.labels) == 30 and found.labels.min() >= 0

@@ -1,7 +1,7 @@
 """Queue aggregation's kernels: attention over the queue with an online softmax, then mixing and sharpening.
 
-The queue is cut into spans, and a program attends to one span for one block of rows, as in flash-decoding (Dao et al.
-2023). It adds each tile's share to its part in memory, and not in registers. So one tile of similarities serves any
+The queue is cut into spans, and a program attends to one span for one block of rows, as in flash-decoding.
+It adds each tile's share to its part in memory, and not in registers. So one tile of similarities serves any
 number of clusters or features, and none is computed twice.
 """
 
