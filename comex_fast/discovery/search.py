@@ -73,8 +73,9 @@ def _search_joined(
     strays = find_strays(features, neighbours, cosines, groups, given)
     is_clutter = np.bincount(groups, strays) > np.bincount(groups) / 2
     is_clutter[:classes] = False
-    # A group that is mostly strays is no class, unless that would leave fewer than were asked for.
-    strays = strays | is_clutter[groups] if count is None and not is_clutter.all() else strays & ~is_clutter[groups]
+    # A group that is mostly strays goes whole. It stays whole where that would leave no class, or fewer than asked for.
+    may_go = count is None and not is_clutter.all()
+    strays[is_clutter[groups]] = may_go
     return Found(_largest_first(np.where(strays, NO_CLASS, groups)[bursts], classes), space), cosines
 
 

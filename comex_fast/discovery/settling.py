@@ -43,6 +43,10 @@ class Settler:
     neighbours: np.ndarray
     given: np.ndarray
 
+    @property
+    def classes(self) -> int:
+        return int(self.given.max()) + 1
+
     def fit(self, groups: np.ndarray) -> Fit:
         totals, numbers = group_sums(self.units, groups), torch.tensor(groups)
         lengths, parts = totals.norm(dim=1).clamp_min(1e-6), []
@@ -69,7 +73,7 @@ class Settler:
 
     def with_claims(self, groups: np.ndarray, fewest: int) -> np.ndarray:
         """A known class takes a new group if many of its labelled rows would go there, were their labels hidden."""
-        classes, is_labelled = int(self.given.max()) + 1, self.given != FREE
+        classes, is_labelled = self.classes, self.given != FREE
         while (count := int(groups.max()) + 1) > max(fewest, classes) and classes:
             fit = self.fit(groups)
             would_go = is_labelled & (fit.rival_cosine > fit.own) & (fit.rival >= classes)
@@ -83,7 +87,7 @@ class Settler:
 
     def without_seams(self, groups: np.ndarray, fewest: int) -> np.ndarray:
         """Join each new group to its main rival, if the two lie along their axis like the halves of one class."""
-        classes = int(self.given.max()) + 1
+        classes = self.classes
         while (count := int(groups.max()) + 1) > max(fewest, classes):
             rivals, home, touched = self.fit(groups).rival, np.arange(count), set[int]()
             members = np.split(groups.argsort(kind="stable"), np.bincount(groups).cumsum()[:-1])
@@ -102,7 +106,7 @@ class Settler:
 
     def without_weak(self, groups: np.ndarray, fewest: int, most: float) -> np.ndarray:
         """Dissolve new groups, weakest first, while one is weak or there are more than `most`."""
-        classes = int(self.given.max()) + 1
+        classes = self.classes
         while (count := int(groups.max()) + 1) > max(fewest, classes, 1):
             fit, sizes = self.fit(groups), np.bincount(groups)
             strengths = _strengths(fit, groups, sizes)

@@ -67,9 +67,8 @@ class Predictor(nn.Module):
 
     def ranked_answers(self, features: Tensor, k: int = 1, reject_below: float = 0.0) -> list[list[Answer]]:
         def answer(confidence: float, place: int) -> Answer:
-            if confidence < reject_below:
-                return Answer("", REJECTED, confidence)
-            return Answer(self.naming.labels[place], self.naming.kind(place), confidence)
+            given = Answer(self.naming.labels[place], self.naming.kind(place), confidence)
+            return given.rejected() if confidence < reject_below else given
 
         confidences, places = self.rank(features, k)
         return [list(map(answer, *row)) for row in zip(confidences.tolist(), places.tolist(), strict=True)]

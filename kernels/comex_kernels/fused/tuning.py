@@ -14,7 +14,7 @@ MULTIPROCESSORS = 132
 """An H100's. Candidates aim at this many programs or a multiple, and the timing adapts the choice to other cards."""
 
 
-class Candidate(Hashable, Protocol):
+class Candidate(Protocol):
     @property
     def programs(self) -> int:
         """The size of its main kernel's grid."""
