@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import cosine_similarity, normalize
 
 from comex_fast.discovery.communities import FREE
 from comex_fast.discovery.groups import group_sums, renumbered
@@ -20,11 +20,15 @@ _CHUNK = 2048
 _SMALLEST_CLASS = 4
 # The two halves of one Gaussian lie 2.7 apart.
 _LEAST_SEPARATION = 3.3
+# They also share that class's direction. Two noisy classes overlap as much, but their centres do not.
+_LEAST_COSINE = 0.6
 # The share of a class's labelled rows that must point to a new group.
 _CLAIM = 0.15
 # A group of the typical size needs this much evidence for each row, and a smaller one more, up to the second figure.
 _EVIDENCE = 0.06
 _CLEAR_EVIDENCE = 0.2
+# Where the known classes themselves have little, this share of theirs is enough. A small class does not tell.
+_OF_KNOWN_EVIDENCE, _LEAST_EVIDENCE, _TELLING_SIZE = 0.9, 0.02, 40
 
 
 class Fit(NamedTuple):
@@ -96,7 +100,7 @@ class Settler:
                 other = int(np.bincount(others).argmax()) if len(others) else group
                 if other == group or {group, other} & touched or count - len(touched) // 2 <= fewest:
                     continue
-                if _separation(self.units[members[group]], self.units[members[other]]) < _LEAST_SEPARATION:
+                if are_halves(self.units[members[group]], self.units[members[other]]):
                     home[group] = other
                     touched |= {group, other}
             if not touched:
@@ -106,10 +110,10 @@ class Settler:
 
     def without_weak(self, groups: np.ndarray, fewest: int, most: float) -> np.ndarray:
         """Dissolve new groups, weakest first, while one is weak or there are more than `most`."""
-        classes = self.classes
+        classes, needed = self.classes, self._needed_evidence(groups)
         while (count := int(groups.max()) + 1) > max(fewest, classes, 1):
             fit, sizes = self.fit(groups), np.bincount(groups)
-            strengths = _strengths(fit, groups, sizes)
+            strengths = _strengths(fit, groups, sizes, needed)
             order = classes + strengths[classes:].argsort(kind="stable")
             weak = order[strengths[order] < 1][: count - fewest]
             if not len(weak) and count <= most:
@@ -117,6 +121,13 @@ class Settler:
             leaving = np.isin(groups, _independent(weak, groups, fit.rival) if len(weak) else order[:1])
             groups = self.settled(renumbered(self._moved_out(groups, leaving, fit.rival)), 1)
         return groups
+
+    def _needed_evidence(self, groups: np.ndarray) -> float:
+        of_known = _evidence(self.fit(groups), groups)[: self.classes]
+        of_known = of_known[np.bincount(groups)[: self.classes] >= _TELLING_SIZE]
+        if not len(of_known):
+            return _EVIDENCE
+        return float(np.clip(_OF_KNOWN_EVIDENCE * np.median(of_known), _LEAST_EVIDENCE, _EVIDENCE))
 
     def _moved_out(self, groups: np.ndarray, leaving: np.ndarray, rival: np.ndarray) -> np.ndarray:
         """A leaving row goes to its rival. Without one that stays, it goes to the nearest centre of all that do."""
@@ -129,6 +140,12 @@ class Settler:
         return moved
 
 
+def are_halves(first: Tensor, second: Tensor) -> bool:
+    """Whether two groups of unit rows lie like the two halves of one class."""
+    cosine = float(cosine_similarity(first.mean(0), second.mean(0), dim=0))
+    return cosine > _LEAST_COSINE and _separation(first, second) < _LEAST_SEPARATION
+
+
 def _separation(first: Tensor, second: Tensor) -> float:
     """The distance between two groups' means, in standard deviations along the line that joins them."""
     axis = first.mean(0) - second.mean(0)
@@ -138,14 +155,18 @@ def _separation(first: Tensor, second: Tensor) -> float:
     return (float(axis @ axis) - by_chance) / (np.mean(variances) ** 0.5 + 1e-12)
 
 
-def _strengths(fit: Fit, groups: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Each group's evidence over what it needs. A row's evidence is how much of it its own centre alone explains."""
+def _evidence(fit: Fit, groups: np.ndarray) -> np.ndarray:
+    """Each group's mean. A row's evidence is how much of it its own centre alone explains."""
 
     def unexplained(cosines: np.ndarray) -> np.ndarray:
         return np.log1p(-(cosines.clip(0, 0.995) ** 2))
 
-    evidence = np.bincount(groups, unexplained(fit.rival_cosine) - unexplained(fit.own)) / sizes
-    strengths = evidence / np.minimum(_CLEAR_EVIDENCE, _EVIDENCE * np.median(sizes[groups]) / sizes)
+    return np.bincount(groups, unexplained(fit.rival_cosine) - unexplained(fit.own)) / np.bincount(groups)
+
+
+def _strengths(fit: Fit, groups: np.ndarray, sizes: np.ndarray, needed: float) -> np.ndarray:
+    """Each group's evidence over what it needs."""
+    strengths = _evidence(fit, groups) / np.minimum(_CLEAR_EVIDENCE, needed * np.median(sizes[groups]) / sizes)
     is_apart = np.bincount(groups, fit.rival == groups) > 0.9 * sizes
     return np.where(sizes < _SMALLEST_CLASS, 0, np.where(is_apart, np.maximum(strengths, 1), strengths))
 

@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from comex_fast import Discoverer
+from comex_fast.discovery.settling import are_halves
 from helpers import blobs
 
 
@@ -93,3 +94,11 @@ def test_no_new_class_may_be_asked_for():
 def test_bad_arguments(count, y, words):
     with pytest.raises(ValueError, match=words):
         Discoverer(count).fit(np.eye(3), y)
+
+
+def test_only_groups_that_share_a_direction_are_halves_of_one_class():
+    noise = torch.randn(2, 400, 8, generator=torch.Generator().manual_seed(0))
+    axes = torch.eye(8)
+    whole = 6 * axes[0] + noise[0]
+    assert are_halves(whole[whole[:, 1] > 0], whole[whole[:, 1] <= 0])
+    assert not are_halves(2 * axes[0] + noise[0], 2 * axes[1] + noise[1])  # They overlap as much.
