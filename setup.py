@@ -6,5 +6,5 @@ from setuptools import find_packages, setup
 setup(
     packages=find_packages(include=["comex_fast*"]) + find_packages("kernels"),
     package_dir={"comex_fast": "comex_fast", "comex_kernels": "kernels/comex_kernels"},
-    package_data={"": ["py.typed", "*.csv", "*.html"]},
+    package_data={"": ["py.typed", "*.csv", "*.html", "static/*"]},
 )

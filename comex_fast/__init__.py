@@ -5,7 +5,7 @@ Importing this package loads neither torch nor Triton: each job does that when i
 
 from typing import TYPE_CHECKING, Any
 
-from comex_fast.api import embed, evaluate, load, train
+from comex_fast.api import embed, evaluate, load, open_review, questions, refine, sort, train
 from comex_fast.config import Config
 from comex_fast.errors import InputError, TrainingError
 from comex_fast.presets import preset
@@ -13,7 +13,21 @@ from comex_fast.presets import preset
 if TYPE_CHECKING:
     from comex_fast.discovery.discoverer import Discoverer
 
-__all__ = ["Config", "Discoverer", "InputError", "TrainingError", "embed", "evaluate", "load", "preset", "train"]
+__all__ = [
+    "Config",
+    "Discoverer",
+    "InputError",
+    "TrainingError",
+    "embed",
+    "evaluate",
+    "load",
+    "open_review",
+    "preset",
+    "questions",
+    "refine",
+    "sort",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from comex_fast.inference.classifier import Classifier
     from comex_fast.jobs.given import Given
     from comex_fast.method.objective import ExtraLoss
+    from comex_fast.review.questions import Question
+    from comex_fast.review.reviewing import Review
 
 
 def train(
@@ -77,6 +79,33 @@ def load(run: str | Path, device: str = "cpu", *, encoder: "nn.Module | None" = 
     from comex_fast.inference.classifier import Classifier
 
     return Classifier(run, device, encoder)
+
+
+def open_review(run: str | Path) -> "Review":
+    """A run on your own photos, to ask, answer and correct as the review page does."""
+    from comex_fast.jobs.refine import open_review
+
+    return open_review(run)
+
+
+def questions(run: str | Path, count: int = 20) -> "list[Question]":
+    """What the review page would ask next, the most useful first."""
+    return open_review(run).questions(count)
+
+
+def refine(run: str | Path, add: str | Path | Iterable[str | Path] = (), device: str = "auto") -> dict[str, Any]:
+    """Apply the run's names.csv and corrections.csv, take in the photos at `add`, and return the new metrics."""
+    from comex_fast.jobs.refine import refine
+
+    paths = [add] if isinstance(add, str | os.PathLike) else add
+    return refine(run, [Path(path).expanduser() for path in paths], device)
+
+
+def sort(run: str | Path, out: str | Path, link: bool = False) -> dict[str, int]:
+    """Copy or link the run's photos to `out/<label>/<file>`, and return the number in each folder."""
+    from comex_fast.jobs.sort import sort
+
+    return sort(run, Path(out).expanduser(), link)
 
 
 def embed(

@@ -110,6 +110,52 @@ def predict(arguments: list[str]) -> None:
     _parse(run, "predict", arguments)
 
 
+def review(arguments: list[str]) -> None:
+    """Open a page to name, correct and refine a run on your own photos."""
+
+    def run(run: Positional[Path], port: int = 0, browser: bool = True) -> None:
+        """Serve the review page on this machine only, until Ctrl-C. Each action is saved at once.
+
+        Args:
+            port: 0 takes a free one.
+            browser: Open the page in the default browser.
+        """
+        from comex_fast.jobs.review import serve
+
+        serve(run, port, browser)
+
+    _parse(run, "review", arguments)
+
+
+def refine(arguments: list[str]) -> None:
+    """Apply names.csv and corrections.csv, take in new photos, and train again in place."""
+
+    def run(run: Positional[Path], add: tuple[Path, ...] = (), device: str = "auto") -> None:
+        """Apply a run's names.csv and corrections.csv, and fit its classifier again from stored features.
+
+        Args:
+            add: New photos, as files or folders at any depth.
+            device: Where the new photos are encoded.
+        """
+        api.refine(run, add, device)
+
+    _parse(run, "refine", arguments)
+
+
+def sort(arguments: list[str]) -> None:
+    """Copy or link a run's photos into a folder for each label."""
+
+    def run(run: Positional[Path], out: Path, link: bool = False) -> None:
+        """Write OUT/<label>/<file> for each row of assignments.csv. No photo is moved, changed or overwritten.
+
+        Args:
+            link: Make symbolic links in place of copies.
+        """
+        api.sort(run, out, link)
+
+    _parse(run, "sort", arguments)
+
+
 def sweep(arguments: list[str]) -> None:
     """Train several seeds, the paper's ablation or a grid, and summarise them."""
 
@@ -229,7 +275,10 @@ def doctor(arguments: list[str]) -> None:
 
 COMMANDS = {
     command.__name__: command
-    for command in (train, evaluate, predict, report, sweep, export, prepare, cache, doctor, pretrain, discover)
+    for command in (
+        *(train, review, refine, sort, evaluate, predict, report),
+        *(sweep, export, prepare, cache, doctor, pretrain, discover),
+    )
 }
 
 

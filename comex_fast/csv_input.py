@@ -4,32 +4,69 @@ import csv
 import io
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from comex_fast.errors import InputError
 from comex_fast.files import FORMULA_STARTS
 
 _DELIMITERS = ",;\t|"
+_MARK = "\ufeff"
 Row = tuple[int, list[str]]
+Column = tuple[str, ...]
+"""A column's own heading, and any others that it may have."""
+PATH_COLUMN = ("path", "file", "filename", "filepath", "image", "imagepath", "imagename", "photo")
+LABEL_COLUMN = ("label", "class", "classname", "category")
 
 
-def read_table(path: Path, *columns: tuple[str, ...]) -> list[Row]:
-    """Each row's line number and its cells in `columns`. A column is given as the headings that it may have.
+@dataclass(frozen=True)
+class Sheet:
+    """A CSV file, with the places of the columns that were asked for."""
 
-    The header is the first line that names every column, and its delimiter is the file's.
-    """
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
-    lines = io.StringIO(text).readlines()
-    for start, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            headings = [_heading(cell) for cell in line.split(delimiter)]
-            if all(set(column) & set(headings) for column in columns):
-                return _read_rows(path, _rows(path, lines, start, delimiter), columns)
-    wanted = " and ".join(column[0] for column in columns)
-    raise InputError(f"{path} needs a header row with the columns {wanted}, separated by commas or semicolons")
+    lines: list[str]
+    has_mark: bool
+    """Whether it begins with a byte order mark, by which Excel knows UTF-8."""
+    delimiter: str
+    width: int
+    places: list[int]
+    rows: list[tuple[int, int, list[str]]]
+    """The first and last line number, and all cells, of each row below the header."""
+
+    @classmethod
+    def read(cls, path: Path, *columns: Column) -> Self:
+        try:
+            return cls._of(path, path.read_text(encoding="utf-8"), columns)
+        except UnicodeDecodeError:
+            raise InputError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
+
+    @classmethod
+    def blank(cls, path: Path, *columns: Column) -> Self:
+        return cls._of(path, ",".join(column[0] for column in columns), columns)
+
+    @classmethod
+    def _of(cls, path: Path, text: str, columns: tuple[Column, ...]) -> Self:
+        lines = io.StringIO(text.removeprefix(_MARK)).readlines()
+        start, delimiter = _find_header(path, lines, columns)
+        (_, _, headings), *below = _rows(path, lines, start, delimiter)
+        header, rows = [_heading(cell) for cell in headings], []
+        places = [_place(path, header, column) for column in columns]
+        for first, last, cells in below:
+            cells += [""] * (len(header) - len(cells))
+            if any(cells[len(header) :]):
+                raise InputError(
+                    f"{path}, line {first} has more cells than the header; put a name that holds a delimiter in quotes"
+                )
+            if list(map(_heading, cells)) != header:  # Joined files repeat their header.
+                rows.append((first, last, cells))
+        return cls(lines, text.startswith(_MARK), delimiter, len(header), places, rows)
+
+
+def read_table(path: Path, *columns: Column) -> list[Row]:
+    """Each row's line number and its cells in `columns`, unless all of those are blank."""
+    sheet = Sheet.read(path, *columns)
+    rows = ((line, [cells[place] for place in sheet.places]) for line, _, cells in sheet.rows)
+    return [(line, cells) for line, cells in rows if any(cells)]
 
 
 def same_name(name: str) -> str:
@@ -49,34 +86,29 @@ def one_spelling(name: str, spellings: dict[str, str], where: str) -> str:
     return earlier
 
 
-def _read_rows(path: Path, rows: Iterator[Row], columns: tuple[tuple[str, ...], ...]) -> list[Row]:
-    header = [_heading(cell) for cell in next(rows)[1]]
-    places = [_place(path, header, column) for column in columns]
-    table = []
-    for line, cells in rows:
-        cells += [""] * (len(header) - len(cells))
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{path}, line {line} has more cells than the header; put a name that holds a delimiter in quotes"
-            )
-        wanted = [cells[place] for place in places]
-        if any(wanted) and list(map(_heading, cells)) != header:  # Joined files repeat their header.
-            table.append((line, wanted))
-    return table
+def _find_header(path: Path, lines: list[str], columns: tuple[Column, ...]) -> tuple[int, str]:
+    """The first line that names every column, and its delimiter, which is the file's."""
+    for start, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            headings = [_heading(cell) for cell in line.split(delimiter)]
+            if all(set(column) & set(headings) for column in columns):
+                return start, delimiter
+    wanted = " and ".join(column[0] for column in columns)
+    raise InputError(f"{path} needs a header row with the columns {wanted}, separated by commas or semicolons")
 
 
-def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
+def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     line = start + 1
     try:
         for cells in reader:
-            yield line, [_unescaped(cell.strip()) for cell in cells]
+            yield line, start + reader.line_num, [_unescaped(cell.strip()) for cell in cells]
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}") from error
 
 
-def _place(path: Path, header: list[str], column: tuple[str, ...]) -> int:
+def _place(path: Path, header: list[str], column: Column) -> int:
     """A column's own name wins over its other headings."""
     found = [place for place, heading in enumerate(header) if heading == column[0]]
     found = found or [place for place, heading in enumerate(header) if heading in column]

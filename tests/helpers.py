@@ -4,6 +4,7 @@ import csv
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 
 from comex_fast import preset
 from comex_fast.config import flag
+from comex_fast.files import write_csv
 from comex_fast.jobs.parts import new_model, open_feed, read_task
 from comex_fast.machine.process import started
 from comex_fast.training.trainer import Trainer
@@ -131,3 +133,16 @@ def read_rows(path):
 def assert_same_weights(first_run, second_run, tolerance=0.0):
     first, second = (load_file(run / "model.safetensors") for run in (first_run, second_run))
     torch.testing.assert_close(first, second, rtol=0, atol=tolerance)
+
+
+def labels_of(run):
+    return {row["path"]: row["label"] for row in read_rows(run / "assignments.csv")}
+
+
+def photos_of(run, folder):
+    """The paths in assignments.csv that lie in a folder of this name."""
+    return [path for path in labels_of(run) if Path(path).parent.name == folder]
+
+
+def correct(run, *pairs):
+    write_csv(run / "corrections.csv", ["path", "label"], pairs)

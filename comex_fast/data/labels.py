@@ -9,7 +9,7 @@ from unicodedata import normalize
 import numpy as np
 
 from comex_fast.bars import chore
-from comex_fast.csv_input import one_spelling, read_table
+from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, one_spelling, read_table
 from comex_fast.data.file_names import is_listed_file
 from comex_fast.data.images import Images
 from comex_fast.data.index import class_folders, index_files, index_folder
@@ -17,8 +17,6 @@ from comex_fast.data.probing import Kind
 from comex_fast.errors import InputError, some_of
 
 logger = logging.getLogger(__name__)
-_PATH = ("path", "file", "filename", "filepath", "image", "imagepath", "imagename", "photo")
-_LABEL = ("label", "class", "classname", "category")
 
 
 def read_labelled(source: str, option: str, cache_dir: Path) -> dict[str, Images]:
@@ -64,7 +62,7 @@ def _from_table(table: Path) -> dict[str, list[str]]:
     classes: dict[str, list[str]] = defaultdict(list)
     first_seen: dict[Path, tuple[int, str]] = {}
     spellings: dict[str, str] = {}
-    for line, (cell, label) in read_table(table, _PATH, _LABEL):
+    for line, (cell, label) in read_table(table, PATH_COLUMN, LABEL_COLUMN):
         where = f"{table}, line {line}"
         if not (cell and label):
             raise InputError(f"{where} has no {'label' if cell else 'path'}; fill it in or delete the row")

@@ -33,7 +33,7 @@ class Classifier:
         run = RunFolder(path)
         self.config = run.read_config()
         run.check_finished()
-        naming = Naming.read(run.names, run.read_description()["base_classes"], self.config.data.classes.novel)
+        naming = Naming.read(run.names, run.read_description()["base_classes"], run.count_clusters())
         with torch.random.fork_rng([]):
             self.model = build_model(self.config, copy.deepcopy(encoder))
         run.load_model(self.model)

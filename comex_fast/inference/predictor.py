@@ -6,6 +6,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
@@ -45,9 +46,23 @@ class Predictor(nn.Module):
         self.register_buffer("merged", one_hot(cluster_labels, len(naming.labels)).float())
 
     def forward(self, features: Tensor) -> Tensor:
-        probabilities = agnostic_logits(self.model, self.model.whitening(features), self.config)[self.head].softmax(-1)
+        probabilities = self._logits(features).softmax(-1)
         base = nn.functional.pad(probabilities[:, : self.base], (0, len(self.naming.labels) - self.base))
         return base + probabilities[:, self.base :] @ self.merged
+
+    def _logits(self, features: Tensor) -> Tensor:
+        return agnostic_logits(self.model, self.model.whitening(features), self.config)[self.head]
+
+    @torch.no_grad()
+    def probabilities(self, features: Tensor) -> Tensor:
+        """[N, base classes and clusters] on the CPU, before any merge."""
+        return torch.cat(
+            [self._logits(chunk.to(self.model.device)).softmax(-1).cpu() for chunk in features.split(CHUNK)]
+        )
+
+    def groups(self, features: Tensor) -> np.ndarray:
+        """Each image's likeliest base class or cluster."""
+        return self.probabilities(features).argmax(1).numpy()
 
     @torch.no_grad()
     def rank(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,9 @@ import numpy as np
 
 from comex_fast import limits
 from comex_fast.config import Config, Execution
-from comex_fast.data.task import Task, Truth
+from comex_fast.data.images import Images
+from comex_fast.data.index import index_files
+from comex_fast.data.task import UNKNOWN, Task, Truth
 from comex_fast.errors import InputError
 from comex_fast.evaluation.metrics import Metrics
 from comex_fast.inference.naming import check_renaming
@@ -44,7 +46,9 @@ def score_again(run: RunFolder, requested: Config, machine: Machine, given: Give
     announce(machine)
 
     with run.locked(machine.world.is_first):
-        now, notes = Manifest.of(task), []
+        added = _added_photos(run, requested)
+        is_added = np.isin(task.images.digests[task.novel], np.setdiff1d(added.digests, manifest.digests))
+        now, notes = Manifest.of(replace(task, novel=task.novel[~is_added])), []
         if not allow_changes:
             run.check_images(manifest, now, in_order=False)
         elif not manifest.trains_like(now, in_order=False):
@@ -52,18 +56,38 @@ def score_again(run: RunFolder, requested: Config, machine: Machine, given: Give
                 raise InputError(f"none of the unlabelled images is one of {run}'s: {manifest.changes(now)}")
             notes.append(f"The model was trained before these images changed: {manifest.changes(now)}")
             truth = _without_trained_images(truth, task, manifest)
+        task, truth = _with_photos(task, truth, added)
 
         base, novel = run.read_config().data.classes
         config = requested.with_settings(num_base_classes=base, num_novel_classes=novel)
         model = new_model(config, machine, copy.deepcopy(given.encoder))
         run.load_model(model)
-        check_renaming(run.names, trained_names, task.base_names, novel)
+        check_renaming(run.names, trained_names, task.base_names, run.count_clusters())
         if machine.world.is_first and not run.manifest.exists():
             run.write_manifest(manifest)
         if machine.world.is_first and task.base_names != trained_names:
             run.rename_classes(task.base_names)
         features = open_features(task.images, model.encoder, config, machine)
         return write_results(run, config, model, task, truth, manifest, features, machine.world, notes)
+
+
+def _added_photos(run: RunFolder, config: Config) -> Images:
+    """Those that `refine --add` took in, and that can still be read."""
+    pile = run.read_pile()
+    return index_files(pile.take(pile.is_added).paths if pile else [], config.cache_folder).readable([])
+
+
+def _with_photos(task: Task, truth: Truth, photos: Images) -> tuple[Task, Truth]:
+    """With those of `photos` in the pile that the task does not have already."""
+    own = set(task.images.paths) if len(photos) else ()
+    photos = photos.take(np.flatnonzero([path not in own for path in photos.paths]))
+    if not len(photos):
+        return task, truth
+    novel = np.append(task.novel, len(task.images) + np.arange(len(photos)))
+    return (
+        replace(task, images=Images.join([task.images, photos]), novel=novel),
+        replace(truth, novel_labels=np.append(truth.novel_labels, np.full(len(photos), UNKNOWN))),
+    )
 
 
 def _in_class_order(task: Task, truth: Truth, places: np.ndarray) -> tuple[Task, Truth]:

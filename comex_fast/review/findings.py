@@ -9,6 +9,7 @@ from torch import Tensor
 from comex_fast.data.images import Images
 from comex_fast.discovery.survey import Survey
 from comex_fast.evaluation.metrics import Metrics
+from comex_fast.inference.assignments import Assigned
 from comex_fast.inference.predictor import Predictor
 
 
@@ -31,10 +32,11 @@ class Findings:
     predictor: Predictor
     pile: Images
     features: Tensor
+    assigned: Assigned
     head_clusters: np.ndarray
     """[H, N]"""
     known: Labelled
-    """Some training images of each base class."""
+    """Some or all training images of each base class."""
     scored: dict[str, Labelled]
     """By the caption of their confusion matrix."""
     class_names: list[str]

@@ -29,7 +29,7 @@ _MOST_TABLE_CLASSES = 30
 
 def write_report(path: Path, findings: Findings) -> None:
     predictor, naming = findings.predictor, findings.predictor.naming
-    confidences, places = (part.numpy() for part in predictor.choose(findings.features))
+    places, confidences = findings.assigned
     units, known = _units(predictor, findings.features, findings.known)
     groups = describe_groups(units, places, confidences, findings.head_clusters, known, len(naming.labels))
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
@@ -85,9 +85,9 @@ def _agreement(clusters: np.ndarray) -> float | None:
 
 @torch.no_grad()
 def _maps(findings: Findings, units: np.ndarray, places: np.ndarray) -> dict[str, str]:
-    if len(units) < 4 or units.shape[1] < 2:
+    if (places >= 0).sum() < 4 or units.shape[1] < 2:
         return {}
-    rows = np.sort(np.random.default_rng(0).permutation(len(units))[:_MOST_POINTS])
+    rows = np.sort(np.random.default_rng(0).permutation(np.flatnonzero(places >= 0))[:_MOST_POINTS])
     predictor = findings.predictor
     logarithms = predictor(findings.features[rows].to(predictor.model.device)).clamp(min=1e-6).log().cpu().numpy()
     vectors = {"features": units[rows]} | ({"outputs": logarithms} if logarithms.shape[1] > 1 else {})

@@ -27,7 +27,7 @@ def keeping_edits(path: Path) -> Iterator[None]:
     if copy and _digest(copy) == _digest(path):
         copy.unlink()
     elif copy:
-        logger.warning("%s may have been edited, so it is kept as %s. Its labels are not applied", path, copy.name)
+        logger.warning("%s may have been edited, so it is kept as %s. Only corrections.csv is applied", path, copy.name)
 
 
 def _digest(path: Path) -> bytes:

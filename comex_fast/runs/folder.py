@@ -1,11 +1,11 @@
 """A run's files: their names, their format version, and who may write them."""
 
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import safetensors.torch
@@ -19,9 +19,12 @@ from comex_fast.encoders.from_scratch import FROM_SCRATCH
 from comex_fast.errors import InputError, TrainingError
 from comex_fast.files import PARTIAL_SUFFIX, read_json, replacing, write_json
 from comex_fast.method.model import Model
+from comex_fast.runs.ledger import Ledger
 from comex_fast.runs.manifest import Manifest
+from comex_fast.runs.pile import Pile, Refinement
 
 FORMAT = 1
+Stored = TypeVar("Stored")
 _PACKAGES = ("comex-fast", "torch", "torchvision", "triton", "numpy", "pillow", "timm", "transformers")
 # The images may move; the manifest says what they are.
 _LOCATIONS = ("data_dir", "download", "labelled", "unlabelled", "truth")
@@ -39,6 +42,10 @@ class RunFolder:
         self.survey = self.path / "survey.safetensors"
         self.familiarity = self.path / "familiarity.safetensors"
         self.model = self.path / "model.safetensors"
+        self.pile = self.path / "pile.safetensors"
+        self.refinement = self.path / "refinement.safetensors"
+        self.corrections = self.path / "corrections.csv"
+        self.cost = self.path / "cost.json"
         self.metrics = self.path / "metrics.json"
         self.assignments = self.path / "assignments.csv"
         self.skipped = self.path / "skipped.csv"
@@ -48,6 +55,10 @@ class RunFolder:
 
     def __str__(self) -> str:
         return str(self.path)
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.cost)
 
     @contextmanager
     def locked(self, is_writer: bool = True) -> Iterator[None]:
@@ -94,12 +105,9 @@ class RunFolder:
         write_tensors(self.manifest, {name: torch.from_numpy(part) for name, part in manifest.as_arrays().items()})
 
     def read_manifest(self) -> Manifest | None:
-        if not self.manifest.exists():
-            return None
-        try:
-            return Manifest.from_arrays({name: part.numpy() for name, part in read_tensors(self.manifest).items()})
-        except KeyError:
-            raise InputError(f"{self.manifest} was not written by comex-fast") from None
+        return _read_own(
+            self.manifest, lambda tensors: Manifest.from_arrays({name: part.numpy() for name, part in tensors.items()})
+        )
 
     def rename_classes(self, names: list[str]) -> None:
         write_json(self.config, self.read_description() | {"base_classes": names})
@@ -143,7 +151,22 @@ class RunFolder:
             raise InputError(f"{self.path} has not finished discovery; run its train command again to resume")
 
     def load_model(self, model: Model) -> None:
+        """With the classifier of the last refinement, if there has been one."""
         _load_weights(model, self.model, model.state_dict().keys())
+        if refinement := self.read_refinement():
+            model.readout = refinement.readout.to(model.device)
+
+    def count_clusters(self) -> int:
+        """Refinements add clusters, and never take a number back."""
+        base, novel = self.read_config().data.classes
+        refinement = self.read_refinement()
+        return len(refinement.labels) - base if refinement else novel
+
+    def read_pile(self) -> Pile | None:
+        return _read_own(self.pile, Pile.from_tensors)
+
+    def read_refinement(self) -> Refinement | None:
+        return _read_own(self.refinement, Refinement.from_tensors)
 
     def load_pretraining(self, model: Model) -> None:
         _load_weights(model, self.pretrained, model.pretrained_state().keys())
@@ -161,12 +184,7 @@ class RunFolder:
         return Survey(**values)
 
     def read_familiarity(self) -> Familiarity | None:
-        if not self.familiarity.exists():
-            return None
-        try:
-            return Familiarity(**read_tensors(self.familiarity))
-        except TypeError:
-            raise InputError(f"{self.familiarity} was not written by comex-fast") from None
+        return _read_own(self.familiarity, lambda tensors: Familiarity(**tensors))
 
     def write_checkpoint(self, state: dict[str, Any]) -> None:
         try:
@@ -205,6 +223,15 @@ def read_torch_file(path: Path) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
         raise InputError(f"{path} is damaged, or is not a checkpoint of tensors ({type(error).__name__})") from error
+
+
+def _read_own(path: Path, build: Callable[[dict[str, Tensor]], Stored]) -> Stored | None:
+    if not path.exists():
+        return None
+    try:
+        return build(read_tensors(path))
+    except (KeyError, TypeError):
+        raise InputError(f"{path} was not written by comex-fast") from None
 
 
 def _check_place(file: Path, out: Path) -> None:

@@ -1,8 +1,5 @@
 """report.html, in a real browser."""
 
-import os
-import shutil
-
 import numpy as np
 import pytest
 
@@ -10,22 +7,16 @@ from comex_fast.review.figures import letters
 from comex_fast.review.groups import collapse_warning, describe_groups
 from helpers import KNOWN, PILE
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
 
 @pytest.fixture(scope="module")
-def opened(album):
+def opened(album, browser):
     """The page, and anything that it fetched, alerted or complained of."""
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not program and not os.environ.get("COMEX_NEEDS_BROWSER"):
-        pytest.skip("Chromium is not on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        page, events = playwright.chromium.launch(executable_path=program, args=QUIET).new_page(), []
-        page.on("request", lambda request: events.append(request.url))
-        page.on("dialog", lambda dialog: events.append(dialog.message) or dialog.dismiss())
-        page.on("console", lambda message: events.append(message.text))
-        page.goto((album / "run/report.html").as_uri())
-        yield page, events
+    page, events = browser.new_page(), []
+    page.on("request", lambda request: events.append(request.url))
+    page.on("dialog", lambda dialog: events.append(dialog.message) or dialog.dismiss())
+    page.on("console", lambda message: events.append(message.text))
+    page.goto((album / "run/report.html").as_uri())
+    return page, events
 
 
 def test_the_page_stands_alone_and_shows_every_picture(opened, album):
