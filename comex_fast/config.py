@@ -126,6 +126,8 @@ class Architecture:
     overcluster_factor: int = 3
     class_experts: bool = True
     batch_experts: bool = True
+    whiten_patches: bool = False
+    """Replace the first layer of smallnet or slimnet by a fixed one that whitens the training images' patches."""
 
 
 @dataclass(frozen=True)
@@ -190,6 +192,12 @@ class Schedule:
     """Progressive resizing: begin each phase at this image size."""
     sync_batch_norm: bool = False
     """Take the encoder's batch statistics over all GPUs."""
+    optimiser: Literal["sgd", "muon"] = "sgd"
+    """muon trains the convolutions of an encoder from scratch, and leaves the other weights to SGD."""
+    muon_lr: float = 0.1
+    """Muon's rate where SGD's is --base-lr."""
+    warmup_share: float | None = None
+    """Change the rate in every step, and warm up for this share of each phase in place of --warmup-epochs."""
 
 
 @dataclass(frozen=True)
@@ -237,7 +245,7 @@ class Config:
     preset: str = "cifar10"
     """Where the other defaults come from. `comex-fast train --preset NAME --help` shows them."""
     recipe: str = "paper"
-    """A set of changes to the preset: paper, best or uno-v2; fast for ImageNet; last-blocks or fine-tune for frozen."""
+    """A set of changes to the preset: paper, best, fast or uno-v2; last-blocks or fine-tune for frozen."""
     method: Literal["comex", "uno"] = "comex"
     """uno turns the batch experts and the queue off."""
     data: Data = Data()

@@ -14,16 +14,17 @@ MAX_IMAGE_SIZE = 2048
 MAX_PIXELS = 400_000_000
 """A larger picture is skipped by its header. This is twice the largest phone sensor."""
 
+FROM_SCRATCH_NAMES = ("resnet18", "smallnet", "slimnet", "convnet")
 _TINY = 1e-9
 _RANGES: dict[tuple[float, float], str] = {
     (0, 1): "pad_prob flip_prob jitter_prob grey_prob blur_prob solarise_prob equalise_prob small_probs "
     "queue_alpha momentum hw_decoder_load",
-    (0, 0.9): "held_out",
+    (0, 0.9): "held_out warmup_share",
     (_TINY, 1): "centre_crop min_area small_area base_share",
     (0, math.inf): "pad rotate jitter noise reg_weight batch_expert_weight pretrain_epochs "
     "epochs warmup_epochs min_lr pretrain_weight_decay weight_decay cache_gb checkpoint_minutes "
     "inter_class_weight intra_class_weight",
-    (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr encoder_lr_scale",
+    (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr muon_lr encoder_lr_scale",
     (1, math.inf): "train_per_class test_per_class log_every tune_blocks",
     (1, 65_536): "hidden_dim proj_dim",
     (1, 1000): "num_heads overcluster_factor sinkhorn_iters workers prefetch",
@@ -77,6 +78,14 @@ def check(config: Config) -> None:
         "--inter-class-weight and --intra-class-weight need the class experts": not architecture.class_experts
         and (config.objective.inter_class_weight or config.objective.intra_class_weight),
         "--whiten needs --frozen-views; use --no-whiten": architecture.whiten and not architecture.frozen_views,
+        "--optimiser muon needs an encoder that trains from scratch; use --optimiser sgd": (
+            config.schedule.optimiser == "muon"
+            and (architecture.encoder not in FROM_SCRATCH_NAMES or architecture.frozen_views)
+        ),
+        "--whiten-patches needs smallnet or slimnet, in training; use --no-whiten-patches": (
+            architecture.whiten_patches
+            and (architecture.encoder not in ("smallnet", "slimnet") or architecture.frozen_views)
+        ),
         "the hue of --jitter must be at most 0.5": augmentation.jitter[3] > 0.5,
         "--small-area must give the smaller area first": augmentation.small_area[0] > augmentation.small_area[1],
         "--start-size must not exceed --image-size": (config.schedule.start_size or 0) > size,

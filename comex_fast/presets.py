@@ -117,6 +117,20 @@ _BEST_FROZEN |= {"hidden_dim": 512, "proj_dim": 128, "epochs": 10}
 _FINE_TUNE = _BEST_FROZEN | {"frozen_views": 0, "whiten": False}
 _FINE_TUNE |= {"batch_size": 64, "base_lr": 0.05, "encoder_lr_scale": 0.002}
 _IMAGENETS = ["imagenet-a", "imagenet-b", "imagenet-c"]
+_CIFARS = ["cifar10", "cifar100-20", "cifar100-50", "cifar100-70"]
+# docs/fast.md says what each of these is worth.
+_FAST = _BEST | {"optimiser": "muon", "warmup_share": 0.1, "hidden_dim": 256, "proj_dim": 128, "weight_decay": 5e-4}
+_FAST |= {"batch_size": 128, "base_lr": 0.05, "min_lr": 0.0025}
+_FAST_SMALL = _FAST | {
+    "encoder": "slimnet",
+    "whiten_patches": True,
+    "min_area": 0.6,
+    "pretrain_epochs": 4,
+    "epochs": 18,
+}
+_FAST_CIFAR = _FAST_SMALL | {"encoder": "smallnet", "pretrain_epochs": 2, "epochs": 10}
+_FAST_MINIATURE = _FAST | {"pretrain_epochs": 2, "epochs": 2}
+_FAST_IMAGENET = _FAST | {"start_size": 128, "pretrain_epochs": 30, "epochs": 20}
 
 # What each recipe changes, for the presets that have it.
 RECIPES: dict[str, dict[str, Settings]] = {
@@ -130,7 +144,9 @@ RECIPES: dict[str, dict[str, Settings]] = {
         "cifar100-70": _UNO_V2_CIFAR,
     }
     | dict.fromkeys(_IMAGENETS, _UNO_V2_IMAGENET),
-    "fast": {name: {"start_size": 128, "pretrain_epochs": 30, "epochs": 20, "warmup_epochs": 3} for name in _IMAGENETS},
+    "fast": {"small": _FAST_SMALL, "imagenet-mini": _FAST_MINIATURE}
+    | dict.fromkeys(_CIFARS, _FAST_CIFAR)
+    | dict.fromkeys(_IMAGENETS, _FAST_IMAGENET),
     "last-blocks": {"frozen": _FINE_TUNE | {"tune_blocks": 2, "encoder_lr_scale": 0.01}},
     "fine-tune": {"frozen": _FINE_TUNE},
 }
@@ -159,3 +175,13 @@ def preset(name: str | None = None, *, recipe: str | None = None, method: str = 
     if has_photos and defaults.get("frozen_views"):
         defaults["frozen_views"] = 1  # Encoding is most of such a run's time, and further views gain it little.
     return Config().with_settings(**defaults | names | settings)
+
+
+def as_begun(requested: Config, stored: Config) -> Config:
+    """The first release's `fast` recipe had SGD and other settings. A run that began with it goes on with them."""
+    is_same = requested.recipe == stored.recipe == "fast" and requested.preset == stored.preset
+    if not (is_same and stored.preset in _IMAGENETS and stored.schedule.optimiser == "sgd"):
+        return requested
+    asked, own = requested.settings(), stored.settings()
+    defaults = RECIPES["fast"][stored.preset] | {"warmup_epochs": _IMAGENET["warmup_epochs"]}
+    return requested.with_settings(**{name: own[name] for name, value in defaults.items() if asked[name] == value})

@@ -6,6 +6,7 @@ from torch import nn
 
 from comex_fast.config import Preprocessing
 from comex_fast.encoders.encoder import Encoder
+from comex_fast.encoders.patch_whitening import PatchWhitening
 from comex_fast.encoders.resnet import ResNet18
 
 
@@ -22,6 +23,13 @@ def smallnet(preprocessing: Preprocessing) -> Encoder:
 def slimnet(preprocessing: Preprocessing) -> Encoder:
     """`smallnet` with a third of the arithmetic, for a CPU without bf16."""
     return _strided((32, 32, 64, 64, 128, 256), preprocessing)
+
+
+def with_patch_whitening(encoder: Encoder) -> Encoder:
+    """`smallnet` or `slimnet`, with its first layer replaced."""
+    first = next(layer for layer in encoder.modules() if isinstance(layer, nn.Conv2d))
+    encoder.network.set_submodule("0", PatchWhitening(first.out_channels))
+    return encoder
 
 
 def convnet(preprocessing: Preprocessing) -> Encoder:

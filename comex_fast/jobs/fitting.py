@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from comex_fast.data.colour import standardise
+from comex_fast.data.crops import evaluation_crops
 from comex_fast.data.task import Task
 from comex_fast.discovery.communities import FREE
 from comex_fast.discovery.familiarity import Familiarity
@@ -13,11 +15,12 @@ from comex_fast.discovery.space import Space
 from comex_fast.discovery.spectral import graph_clusters
 from comex_fast.discovery.survey import Survey, survey
 from comex_fast.discovery.whitening import Whitening
+from comex_fast.encoders.patch_whitening import PatchWhitening
 from comex_fast.evaluation.protocols import ProtocolAnswers
 from comex_fast.inference.calibration import choose_images, fit_readout
 from comex_fast.machine.process import seed_torch
 from comex_fast.method.model import Model
-from comex_fast.training.feeds import Feed
+from comex_fast.training.feeds import Feed, ImageFeed
 from comex_fast.training.kernel_choice import choose_objective_kernels
 from comex_fast.training.phases import plan_discovery
 from comex_fast.training.trainer import Trainer
@@ -26,11 +29,25 @@ from comex_fast.training.trainer import Trainer
 _MOST_GRAPH_IMAGES = 10_000
 # Where the clusters are known already, a sample places their centres.
 _SURVEYED_PER_CLUSTER = 100
+_WHITENED_PIXELS = 512_000
 
 
 def fit_whitening(model: Model, feed: Feed, task: Task) -> None:
     if isinstance(model.whitening, Whitening):
         model.whitening.fit(feed.features(task.base), torch.from_numpy(task.base_labels), feed.features(task.novel))
+
+
+def fit_patch_whitening(trainer: Trainer, task: Task) -> None:
+    """Every rank fits it to the same images. Weights from --pretrained bring their own."""
+    encoder, feed = trainer.model.encoder, trainer.feed
+    layers = [layer for layer in encoder.modules() if isinstance(layer, PatchWhitening)]
+    if not layers or trainer.config.architecture.pretrained:
+        return
+    assert isinstance(feed, ImageFeed)
+    rows = np.random.default_rng(trainer.config.schedule.seed).permutation(np.concatenate([task.base, task.novel]))
+    rows = rows[: max(16, _WHITENED_PIXELS // encoder.preprocessing.image_size**2)]
+    ((crops,),) = feed.loader.load(rows, [evaluation_crops(feed.loader.sizes[rows], encoder.preprocessing)])
+    layers[0].fit(standardise(crops, encoder.preprocessing))
 
 
 def take_survey(trainer: Trainer, task: Task) -> Survey:

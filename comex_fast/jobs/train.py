@@ -1,6 +1,7 @@
 """`train`: pretraining, a survey, k-means, discovery and evaluation. A stage is skipped once its file exists."""
 
 import logging
+import time
 
 import torch
 
@@ -9,10 +10,12 @@ from comex_fast.data.task import Task
 from comex_fast.discovery.survey import Survey
 from comex_fast.errors import InputError, import_extra
 from comex_fast.evaluation.metrics import Metrics, kmeans_clusters
+from comex_fast.jobs.costs import costing, enter_phase, enter_stored_features
 from comex_fast.jobs.evaluate import score_again
 from comex_fast.jobs.fitting import (
     calibrate,
     fit_familiarity,
+    fit_patch_whitening,
     fit_whitening,
     start_from_graph,
     take_survey,
@@ -24,6 +27,7 @@ from comex_fast.jobs.results import write_results
 from comex_fast.machine.memory import advising_on_memory
 from comex_fast.machine.process import Machine, started
 from comex_fast.method.model import Model
+from comex_fast.presets import as_begun
 from comex_fast.runs.folder import RunFolder, write_tensors
 from comex_fast.runs.manifest import Manifest
 from comex_fast.training.kernel_choice import KernelChoice, choose_encoder_kernels, choose_objective_kernels
@@ -36,6 +40,8 @@ logger = logging.getLogger(__name__)
 
 def train(requested: Config, given: Given = Given(), *, only_pretrain: bool = False) -> Metrics:
     run = RunFolder(requested.run_folder)
+    if run.config.is_file():
+        requested = as_begun(requested, run.read_config())
     _check_request(run, requested, given)
     with started(requested.execution) as machine, advising_on_memory(requested):
         world = machine.world
@@ -60,8 +66,10 @@ def train(requested: Config, given: Given = Given(), *, only_pretrain: bool = Fa
                 run.write_manifest(manifest)
                 logger.info("%d labelled and %d unlabelled images; writing to %s", len(task.base), len(task.novel), run)
 
+            began = time.perf_counter()
             feed = open_feed(task, model, config, machine)
             trainer = Trainer(config, machine, model, feed, kernels, given.extra_loss)
+            enter_stored_features(task, trainer, run, time.perf_counter() - began)
             _pretrain(trainer, task, run)
             if only_pretrain:
                 return {}
@@ -114,11 +122,14 @@ def _describe(
 
 def _pretrain(trainer: Trainer, task: Task, run: RunFolder) -> None:
     model, world = trainer.model, trainer.machine.world
-    fit_whitening(model, trainer.feed, task)
+    with costing("whitening", trainer, run):
+        fit_whitening(model, trainer.feed, task)
+        fit_patch_whitening(trainer, task)
+    phase = plan_pretraining(task, trainer.config, world.size)
+    enter_phase(phase, trainer, run)
     if all(world.gather(run.pretrained.exists())):
         run.load_pretraining(model)
         return
-    phase = plan_pretraining(task, trainer.config, world.size)
     if phase.epochs:
         trainer.fit(phase, run)
     if world.is_first:
@@ -128,7 +139,9 @@ def _pretrain(trainer: Trainer, task: Task, run: RunFolder) -> None:
 def _survey(trainer: Trainer, task: Task, run: RunFolder) -> Survey:
     """Every rank goes on with the first one's."""
     world = trainer.machine.world
-    survey = world.gather(run.read_survey())[0] or world.gather(take_survey(trainer, task))[0]
+    if (survey := world.gather(run.read_survey())[0]) is None:
+        with costing("survey", trainer, run):
+            survey = world.gather(take_survey(trainer, task))[0]
     if world.is_first:
         run.write_survey(survey)
         recognised = len(task.with_labels(survey.labels).base) - len(task.base)
@@ -150,11 +163,14 @@ def _discover(trainer: Trainer, task: Task, survey: Survey | None, run: RunFolde
         world.barrier()
 
     surveyed = task if survey is None else task.with_labels(survey.labels)
-    start_from_graph(trainer, surveyed, survey)
+    with costing("graph start", trainer, run):
+        start_from_graph(trainer, surveyed, survey)
+    enter_phase(phase, trainer, run)
     if phase.epochs:
         model.head_losses.copy_(trainer.fit(phase, run))
-    calibrate(trainer, surveyed, survey)
-    familiarity = survey and fit_familiarity(trainer, task, survey)
+    with costing("calibration", trainer, run):
+        calibrate(trainer, surveyed, survey)
+        familiarity = survey and fit_familiarity(trainer, task, survey)
     if world.is_first:
         if familiarity:
             write_tensors(run.familiarity, familiarity.state_dict())

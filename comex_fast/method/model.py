@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from comex_fast.config import Config
 from comex_fast.discovery.whitening import Whitening
 from comex_fast.encoders.encoder import Encoder
+from comex_fast.encoders.from_scratch import with_patch_whitening
 from comex_fast.encoders.hub import build_encoder
 from comex_fast.errors import InputError
 from comex_fast.method.experts import Experts
@@ -51,6 +52,8 @@ PRETRAINED_PARTS = ("encoder.", "experts.base_class")
 def build_model(config: Config, module: nn.Module | None = None) -> Model:
     name, tuned = config.architecture.encoder, config.architecture.tune_blocks
     encoder = build_encoder(name, config.preprocessing, module)
+    if config.architecture.whiten_patches:
+        encoder = with_patch_whitening(encoder)
     if tuned:
         blocks = encoder.blocks()
         if tuned > len(blocks):

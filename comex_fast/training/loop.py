@@ -1,5 +1,6 @@
 """The training loop, for either phase."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
@@ -22,6 +23,7 @@ def fit(phase: Phase, step: Step, feed: Feed, run: RunFolder, config: Config, wo
     """Run the phase from its checkpoint, if it has one, to its end. Returns each head's loss in the last epoch."""
     execution, steps_per_epoch = config.execution, phase.sampler.steps_per_epoch
     start, clock = _restore(phase, step, run), SaveClock(execution.checkpoint_minutes)
+    began, rate = time.perf_counter() - (run.ledger.entry(phase.name)["seconds"] if start else 0), None
 
     with ExitStack() as stack:
         stack.callback(step.close)
@@ -34,11 +36,11 @@ def fit(phase: Phase, step: Step, feed: Feed, run: RunFolder, config: Config, wo
             watched = _profiled(watched, step.start_up_calls, str(run.path / f"trace-{phase.name}.json"))
 
         for done, batch in enumerate(watched, start + 1):
-            epoch, position = divmod(done - 1, steps_per_epoch)
+            position = (done - 1) % steps_per_epoch
             if position == 0:
                 step.totals.zero_()
-            if position == 0 or done == start + 1:
-                step.learning_rate.fill_(phase.learning_rate(epoch))
+            if (wanted := phase.rate_at(done - 1)) != rate:
+                step.learning_rate.fill_(rate := wanted)
             step(batch)
 
             epoch_ended = position + 1 == steps_per_epoch
@@ -49,6 +51,8 @@ def fit(phase: Phase, step: Step, feed: Feed, run: RunFolder, config: Config, wo
             if save:
                 with clock.saving():
                     _save(phase, step, done, run, world)
+                if world.is_first:
+                    run.ledger.enter(phase.name, seconds=time.perf_counter() - began)
             if stop:
                 raise Stopped(stop)
         if signals and world.size == 1:  # It came during the last save.

@@ -37,6 +37,16 @@ class Phase:
             share = (1 + math.cos(math.pi * (epoch - warmup) / (self.epochs - warmup))) / 2
         return schedule.min_lr + share * (schedule.base_lr - schedule.min_lr)
 
+    def rate_at(self, step: int) -> float:
+        """The same curve. With a `warmup_share` it moves in every step, as a phase of a few epochs needs."""
+        schedule, warmup = self.schedule, self.schedule.warmup_share
+        if warmup is None:
+            return self.learning_rate(step // self.sampler.steps_per_epoch)
+        if step < warmup * self.steps:
+            return schedule.base_lr * min(1, (step + 1) / (warmup * self.steps))
+        share = (1 + math.cos(math.pi * (step / self.steps - warmup) / (1 - warmup))) / 2
+        return schedule.min_lr + share * (schedule.base_lr - schedule.min_lr)
+
     def image_size(self, epoch: int) -> int:
         """With progressive resizing there are three sizes, because each costs a compilation."""
         start = self.schedule.start_size

@@ -60,7 +60,7 @@ class Progress:
             "phase": self.phase.name,
             "epoch": epoch + 1,
             "step": step,
-            "learning_rate": self.phase.learning_rate(epoch),
+            "learning_rate": self.phase.rate_at(step - 1),
             "loss": loss,
             "head_losses": head_losses,
             "images_per_second": (step - self.last_step) * self.phase.batch_rows / (now - self.last_time),

@@ -12,6 +12,7 @@ from comex_fast.machine.runtime import Runtime
 from comex_fast.machine.world import World
 from comex_fast.method.objective import Discovery, Pretraining
 from comex_fast.training.cuda_graph import DDP_WARM_UP_CALLS, WARM_UP_CALLS, Graphed
+from comex_fast.training.muon import Muon, muon_weights
 
 
 class Learner(nn.Module):
@@ -40,28 +41,42 @@ class Step:
         encoder_lr_scale: float = 1.0,
         *,
         one_graph: bool = True,
+        muon_scale: float | None = None,
     ) -> None:
-        """Without `one_graph`, code that cannot be compiled runs eagerly between the parts that can."""
+        """Without `one_graph`, code that cannot be compiled runs eagerly between the parts that can.
+
+        With a `muon_scale`, Muon trains the encoder's convolutions at that multiple of the encoder's rate.
+        """
         device = runtime.device
         self.runtime, self.experts = runtime, objective.experts
         self.learner = Learner(embedder, objective, world).to(device).train()
         self.experts.requires_grad_(False)
         for parameter in objective.trained_parameters():
             parameter.requires_grad_()
-        trained = [parameter for parameter in self.learner.parameters() if parameter.requires_grad]
+        convolutions = muon_weights(embedder) if muon_scale else []
+
+        def for_sgd(module: nn.Module) -> list[nn.Parameter]:
+            own = (parameter for parameter in module.parameters() if parameter.requires_grad)
+            return [parameter for parameter in own if not any(parameter is weight for weight in convolutions)]
+
+        trained = for_sgd(self.learner)
 
         # A tensor, so that a CUDA graph sees the rate change.
         self.learning_rate = torch.zeros((), device=device)
         self.encoder_rate, self.encoder_lr_scale = self.learning_rate.clone(), encoder_lr_scale
         groups: list[dict[str, Any]] = [{"params": trained}]
         if encoder_lr_scale != 1:
-            slowed = [parameter for parameter in embedder.parameters() if parameter.requires_grad]
+            slowed = for_sgd(embedder)
             groups = [{"params": objective.trained_parameters()}, {"params": slowed, "lr": self.encoder_rate}]
         self.optimiser = torch.optim.SGD(groups, self.learning_rate, momentum, weight_decay=weight_decay, fused=True)
         # Fused SGD would create these uninitialised, and leave them so if the scaler skips the first step.
         self.momenta = [torch.zeros_like(parameter) for parameter in trained if momentum]
         for parameter, buffer in zip(trained, self.momenta, strict=False):
             self.optimiser.state[parameter]["momentum_buffer"] = buffer
+        self.muon, self.muon_scale = None, (muon_scale or 0) * encoder_lr_scale
+        if convolutions:
+            self.muon = Muon(convolutions, self.learning_rate.clone(), runtime.autocast)
+            self.momenta += self.muon.momenta
         self.scaler = torch.amp.GradScaler(device.type, enabled=runtime.precision == "fp16")
         self.totals = torch.zeros(1 + self.experts.num_heads, device=device)
         """The summed loss, then each head's."""
@@ -95,6 +110,10 @@ class Step:
             loss, head_losses = self.forward(*batch)
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimiser)
+        if self.muon is not None:
+            torch.mul(self.learning_rate, self.muon_scale, out=self.muon.rate)
+            self.scaler.step(self.muon)
+            self.muon.zero_grad()
         self.scaler.update()
         self.optimiser.zero_grad()
         self.totals += torch.cat([loss.detach()[None], head_losses])

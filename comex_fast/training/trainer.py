@@ -39,7 +39,9 @@ class Trainer:
         seed_torch(self.config.schedule.seed, runtime.device)  # The same noise, whether or not a phase ran just now.
         rates = phase.schedule.momentum, phase.weight_decay, phase.schedule.encoder_lr_scale
         has_callers_code = self.extra_loss is not None or isinstance(self.model.encoder, OwnEncoder)
-        return Step(embedder, objective, runtime, world, *rates, one_graph=not has_callers_code)
+        schedule = phase.schedule
+        muon_scale = schedule.muon_lr / schedule.base_lr if schedule.optimiser == "muon" else None
+        return Step(embedder, objective, runtime, world, *rates, one_graph=not has_callers_code, muon_scale=muon_scale)
 
     def fit(self, phase: Phase, run: RunFolder) -> Tensor:
         """Run the phase from its checkpoint to its end. Returns each head's loss in the last epoch."""

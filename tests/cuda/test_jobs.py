@@ -134,3 +134,11 @@ def test_two_ranks_replay_one_graph_each(tmp_path):
         assert_same_weights(tmp_path / name, tmp_path / "eager", SAME)
     for rank in range(2):
         assert (tmp_path / f"replays-{rank}").read_text() == "4"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_fast_recipe_s_step_is_captured_whole(precision, tmp_path):
+    fast = {"encoder": "slimnet", "whiten_patches": True, "optimiser": "muon", "warmup_share": 0.1}
+    graphed = run(tmp_path / "graph", precision=precision, **fast)
+    assert described(graphed)["cuda_graph"]
+    assert_same_weights(graphed, run(tmp_path / "eager", precision=precision, cuda_graph=False, **fast), SAME)

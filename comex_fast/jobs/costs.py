@@ -1,0 +1,46 @@
+"""Enters the cost of each stage of `train` in the run's ledger. Baselines and evaluation are not part of it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch.utils.flop_counter import FlopCounterMode
+
+from comex_fast.data.task import Task
+from comex_fast.runs.folder import RunFolder
+from comex_fast.training import arithmetic
+from comex_fast.training.phases import Phase
+from comex_fast.training.trainer import Trainer
+
+
+@contextmanager
+def costing(stage: str, trainer: Trainer, run: RunFolder) -> Iterator[None]:
+    """For a stage that fits something at once. It is counted as it runs, with any pass through the encoder."""
+    began, world = time.perf_counter(), trainer.machine.world
+    with FlopCounterMode(display=False) as counter:
+        yield
+    # The ranks share a pass through the encoder, which is nearly all of such a stage.
+    flop = sum(world.gather(counter.get_total_flops()))
+    if world.is_first:
+        run.ledger.enter(stage, flop=flop, seconds=time.perf_counter() - began)
+
+
+def enter_phase(phase: Phase, trainer: Trainer, run: RunFolder) -> None:
+    """Its arithmetic, as the loop enters its time. A pretraining that another run did counts as this run's."""
+    if not trainer.machine.world.is_first:
+        return
+    source = trainer.config.architecture.pretrained
+    if source and phase.name == "pretraining":
+        run.ledger.enter(phase.name, **RunFolder(Path(source)).ledger.entry(phase.name))
+    else:
+        run.ledger.enter(phase.name, flop=arithmetic.of_phase(phase, trainer.model, trainer.config))
+
+
+def enter_stored_features(task: Task, trainer: Trainer, run: RunFolder, seconds: float) -> None:
+    """A frozen encoder's arithmetic counts whole, also where the feature store spared it."""
+    config = trainer.config
+    if config.architecture.frozen_views and trainer.machine.world.is_first:
+        views = (1 + config.architecture.frozen_views) * (len(task.base) + len(task.novel))
+        each = arithmetic.of_image(trainer.model, config.preprocessing.image_size, trains=False)
+        run.ledger.enter("features", flop=views * each, seconds=run.ledger.entry("features")["seconds"] + seconds)

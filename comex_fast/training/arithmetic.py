@@ -1,0 +1,70 @@
+"""Counts a run's arithmetic with torch's FLOP counter, where a multiply-add is two.
+
+The steps are counted on copies, once for each shape, so that counting neither slows nor changes training.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from comex_fast.config import LARGE_VIEWS, Config
+from comex_fast.method.model import Model
+from comex_fast.ops import EncoderOps, Ops
+from comex_fast.training.embedder import Embedder
+from comex_fast.training.muon import muon_weights, orthogonalised
+from comex_fast.training.phases import Phase
+
+_IMAGES = 2  # A batch norm needs two.
+
+
+def count(work: Callable[[], object]) -> int:
+    # The counter does not know every device's fused attention.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+def of_phase(phase: Phase, model: Model, config: Config) -> int:
+    """Forward and backward through the encoder and the experts, and the optimiser, in all of its steps."""
+    if not phase.epochs:
+        return 0
+    augmentation, rows = config.augmentation, phase.batch_rows
+    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+        each_step = _of_objective(phase, model, config)
+        if config.architecture.frozen_views:
+            return each_step * phase.steps
+        if config.schedule.optimiser == "muon":
+            weights = [torch.empty_like(weight, device="meta").flatten(1) for weight in muon_weights(model.encoder)]
+            each_step += count(lambda: [orthogonalised(weight) for weight in weights])
+        views = Counter(size for size in map(phase.image_size, range(phase.epochs)) for _ in range(LARGE_VIEWS))
+        views[augmentation.small_size] += augmentation.small_crops * phase.epochs
+        each_epoch = sum(times * of_image(model, size, trains=True) for size, times in (+views).items())
+    return each_step * phase.steps + each_epoch * rows * phase.sampler.steps_per_epoch
+
+
+def of_image(model: Model, size: int, *, trains: bool) -> int:
+    """One image's pass through the encoder, and back if it `trains`."""
+    own = Embedder(copy.deepcopy(model.encoder), []).use(EncoderOps.on("torch")).encoder.train(trains)
+    images = torch.zeros(_IMAGES, 3, size, size, device=model.device).contiguous(memory_format=torch.channels_last)
+
+    def work() -> None:
+        features = own(images)
+        if features.requires_grad:
+            features.sum().backward()
+
+    with nullcontext() if trains else torch.no_grad():
+        return count(work) // _IMAGES
+
+
+def _of_objective(phase: Phase, model: Model, config: Config) -> int:
+    experts, device = copy.deepcopy(model.experts).requires_grad_().train(), model.device
+    objective = phase.objective(experts, config.objective, Ops.on("torch"), phase.sampler.steps_per_epoch).to(device)
+    shape = LARGE_VIEWS + config.augmentation.small_crops, phase.batch_rows, model.encoder.dim
+    features = torch.randn(shape, device=device, requires_grad=not config.architecture.frozen_views)
+    labels = torch.zeros(phase.sampler.base_rows, dtype=torch.long, device=device)
+    return count(lambda: objective(model.whitening(features), labels).loss.backward())

@@ -1,0 +1,145 @@
+"""Muon, patch whitening, the smooth schedule and the count of a run's cost."""
+
+import json
+import signal
+from contextlib import nullcontext
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.functional import conv2d
+from torch.utils.flop_counter import FlopCounterMode
+
+import comex_fast
+from comex_fast import InputError, limits, preset
+from comex_fast.encoders.patch_whitening import PatchWhitening
+from comex_fast.errors import Stopped
+from comex_fast.presets import RECIPES
+from comex_fast.training.muon import Muon, orthogonalised
+from comex_fast.training.step import Step
+from helpers import album_config, assert_same_weights, tiny, write_tree
+
+FAST = {"encoder": "slimnet", "whiten_patches": True, "optimiser": "muon", "warmup_share": 0.2}
+
+
+def stop_at(monkeypatch, number):
+    call, steps = Step.__call__, iter(range(1, 10**6))
+    monkeypatch.setattr(
+        Step, "__call__", lambda *own: (call(*own), next(steps) == number and signal.raise_signal(signal.SIGTERM))
+    )
+
+
+def stages(run):
+    return json.loads((run / "cost.json").read_text())
+
+
+@pytest.mark.parametrize("shape", [(8, 40), (40, 8)])
+def test_an_update_keeps_its_directions_and_evens_out_their_lengths(shape):
+    left, _, right = torch.linalg.svd(
+        torch.randn(shape, generator=torch.Generator().manual_seed(0)), full_matrices=False
+    )
+    result = left.T @ orthogonalised(left * torch.linspace(30, 300, 8) @ right) @ right.T
+    torch.testing.assert_close(result, result.diag().diag(), atol=1e-4, rtol=0)
+    assert result.diag().min() > 0.6 and result.diag().max() < 1.25
+
+
+def test_muon_undoes_the_loss_scale_and_skips_an_overflow():
+    def trained(scaler, factors):
+        weight = nn.Parameter(torch.randn(4, 5, 3, 3, generator=torch.Generator().manual_seed(0)))
+        muon = Muon([weight], torch.tensor(0.1), nullcontext)
+        for factor in factors:
+            scaler.scale((weight**3).sum() * factor).backward()
+            scaler.step(muon)
+            scaler.update()
+            muon.zero_grad()
+        return weight.detach()
+
+    plain = trained(torch.amp.GradScaler("cpu", enabled=False), [1, 2])
+    torch.testing.assert_close(trained(torch.amp.GradScaler("cpu"), [1, torch.inf, 2]), plain)
+    assert plain.norm() == pytest.approx(2, abs=0.2)
+
+
+def test_whitened_patches_are_uncorrelated():
+    noise = torch.randn(200, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    images, layer = noise.cumsum(2).cumsum(3), PatchWhitening(16)
+    layer.fit(images)
+    outputs = conv2d(images, layer.filters[:8], stride=2).permute(1, 0, 2, 3).flatten(1)
+    torch.testing.assert_close(outputs @ outputs.T / outputs.shape[1], torch.eye(8), atol=0.01, rtol=0)
+    assert layer(images).shape == (200, 16, 8, 8) and torch.equal(layer.filters[8:], -layer.filters[:8])
+
+
+def test_it_resumes_to_the_same_bits_and_the_same_cost(tmp_path, monkeypatch):
+    whole = comex_fast.train(tiny(tmp_path / "whole", **FAST, log_every=1))
+    stop_at(monkeypatch, 6)
+    with pytest.raises(Stopped):
+        comex_fast.train(tiny(tmp_path / "parts", **FAST))
+    so_far = stages(tmp_path / "parts")["discovery"]["seconds"]
+    parts = comex_fast.train(tiny(tmp_path / "parts", **FAST))
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts")
+    assert (
+        parts["cost"]["pflop"] == whole["cost"]["pflop"]
+        and stages(tmp_path / "parts")["discovery"]["seconds"] > so_far > 0
+    )
+    assert comex_fast.evaluate(tmp_path / "parts")["cost"] == parts["cost"]
+
+    filters = load_file(tmp_path / "whole/model.safetensors")["encoder.network.0.filters"]
+    assert torch.equal(filters[16:], -filters[:16])
+    rates = [json.loads(line)["learning_rate"] for line in (tmp_path / "whole/log.jsonl").read_text().splitlines()][2:]
+    assert rates[:3] == pytest.approx([0.025, 0.05, 0.05]) and rates[2:] == sorted(set(rates[2:]), reverse=True)
+
+
+@pytest.mark.parametrize("settings", [{}, FAST | {"start_size": 4, "small_crops": 1, "small_size": 6}])
+def test_the_cost_is_what_the_counter_sees_in_the_real_steps(tmp_path, monkeypatch, settings):
+    call, counted = Step.__call__, []
+
+    def counting(step, batch):
+        with FlopCounterMode(display=False) as counter:
+            call(step, batch)
+        counted.append(counter.get_total_flops())
+
+    monkeypatch.setattr(Step, "__call__", counting)
+    metrics = comex_fast.train(tiny(tmp_path / "a", **settings, calibrate=True))
+    flop = {name: stage["flop"] for name, stage in stages(tmp_path / "a").items()}
+    assert [flop["pretraining"], flop["discovery"]] == pytest.approx([sum(counted[:2]), sum(counted[2:])], rel=0.01)
+    assert flop["calibration"] > 0 and metrics["cost"]["pflop"] == pytest.approx(sum(flop.values()) / 1e15)
+
+    comex_fast.train(tiny(tmp_path / "b", **settings, pretrained=tmp_path / "a"))
+    assert stages(tmp_path / "b")["pretraining"] == stages(tmp_path / "a")["pretraining"]
+
+
+def test_stored_features_count_as_if_they_were_encoded(album, dinov2, tmp_path):
+    comex_fast.train(album_config(album, dinov2, tmp_path))
+    assert stages(tmp_path)["features"]["flop"] == stages(album / "run")["features"]["flop"] > 0
+
+
+def test_a_run_begun_with_the_first_fast_recipe_resumes(tmp_path, monkeypatch):
+    small = {
+        "dataset": "folders",
+        "data_dir": write_tree(tmp_path / "data"),
+        "num_base_classes": 2,
+        "num_novel_classes": 2,
+    }
+    small |= {"image_size": 16, "start_size": 8, "pretrain_epochs": 1, "epochs": 2, "num_heads": 1, "queue_size": 8}
+    small |= {"out": tmp_path / "run", "device": "cpu", "loader": "torch", "compile": False, "report": False}
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setitem(RECIPES["fast"], "imagenet-a", {"warmup_epochs": 3})
+        stop_at(patch, 2)
+        comex_fast.train(preset("imagenet-a", recipe="fast", **small))
+    comex_fast.train(preset("imagenet-a", recipe="fast", **small))
+    settings = json.loads((tmp_path / "run/config.json").read_text())["settings"]
+    assert (settings["optimiser"], settings["warmup_epochs"], settings["hidden_dim"]) == ("sgd", 3, 2048)
+
+
+@pytest.mark.parametrize("name", RECIPES["fast"])
+def test_it_stays_comex_from_scratch(name):
+    limits.check(config := preset(name, recipe="fast"))
+    own = config.architecture
+    assert own.class_experts and own.batch_experts and config.objective.queue_size and not own.pretrained
+    assert own.encoder in limits.FROM_SCRATCH_NAMES
+
+
+@pytest.mark.parametrize("name", ["optimiser", "whiten_patches"])
+def test_a_pretrained_encoder_is_refused(name):
+    with pytest.raises(InputError, match=name.replace("_", "-")):
+        limits.check(preset("frozen", **{name: FAST[name]}))
