@@ -119,17 +119,14 @@ _FINE_TUNE |= {"batch_size": 64, "base_lr": 0.05, "encoder_lr_scale": 0.002}
 _IMAGENETS = ["imagenet-a", "imagenet-b", "imagenet-c"]
 _CIFARS = ["cifar10", "cifar100-20", "cifar100-50", "cifar100-70"]
 # docs/fast.md says what each of these is worth.
-_FAST = _BEST | {"optimiser": "muon", "warmup_share": 0.1, "hidden_dim": 256, "proj_dim": 128, "weight_decay": 5e-4}
-_FAST |= {"batch_size": 128, "base_lr": 0.05, "min_lr": 0.0025}
-_FAST_SMALL = _FAST | {
-    "encoder": "slimnet",
-    "whiten_patches": True,
-    "min_area": 0.6,
-    "pretrain_epochs": 4,
-    "epochs": 18,
-}
+_FAST = _BEST | {"optimiser": "muon", "warmup_share": 0.1}
+_FAST_TINY = _FAST | {"encoder": "slimnet", "whiten_patches": True, "hidden_dim": 256, "proj_dim": 128}
+_FAST_TINY |= {"batch_size": 128, "base_lr": 0.05, "min_lr": 0.0025, "weight_decay": 5e-4}
+_FAST_SMALL = _FAST_TINY | {"min_area": 0.6, "pretrain_epochs": 4, "epochs": 18}
 _FAST_CIFAR = _FAST_SMALL | {"encoder": "smallnet", "pretrain_epochs": 2, "epochs": 10}
-_FAST_MINIATURE = _FAST | {"pretrain_epochs": 2, "epochs": 2}
+_FAST_MINIATURE = _FAST_TINY | {"image_size": 48, "treat_as_large": False, "blur_prob": 0.0}
+_FAST_MINIATURE |= {"pretrain_epochs": 5, "epochs": 4}
+# 882 classes need the paper's encoder and heads.
 _FAST_IMAGENET = _FAST | {"start_size": 128, "pretrain_epochs": 30, "epochs": 20}
 
 # What each recipe changes, for the presets that have it.
