@@ -1,5 +1,7 @@
 """Pretrained encoders, from folders that the tests write, and their cached features."""
 
+from unittest.mock import ANY
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -60,6 +62,7 @@ def test_the_best_recipe_resumes_exactly(dinov2, tmp_path):
     metrics = comex_fast.train(config)
     finished = (tmp_path / "run/model.safetensors").read_bytes()
     (tmp_path / "run/model.safetensors").unlink()
+    metrics["cost"]["seconds"] = ANY  # The calibration is timed again.
     assert comex_fast.train(config) == comex_fast.evaluate(tmp_path / "run", device="cpu", precision="fp32") == metrics
     assert (tmp_path / "run/model.safetensors").read_bytes() == finished
 
