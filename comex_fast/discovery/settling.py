@@ -29,6 +29,9 @@ _EVIDENCE = 0.06
 _CLEAR_EVIDENCE = 0.2
 # Where the known classes themselves have little, this share of theirs is enough. A small class does not tell.
 _OF_KNOWN_EVIDENCE, _LEAST_EVIDENCE, _TELLING_SIZE = 0.9, 0.02, 40
+# A group is foreign if, as a part of known classes, it should draw this many labelled rows, and draws under this share.
+_TELLING_LABELS, _FOREIGN_SHARE = 25, 0.35
+_FOREIGN_WEIGHT = 3
 
 
 class Fit(NamedTuple):
@@ -114,6 +117,7 @@ class Settler:
         while (count := int(groups.max()) + 1) > max(fewest, classes, 1):
             fit, sizes = self.fit(groups), np.bincount(groups)
             strengths = _strengths(fit, groups, sizes, needed)
+            strengths[self._is_foreign(fit, groups)] *= _FOREIGN_WEIGHT
             order = classes + strengths[classes:].argsort(kind="stable")
             weak = order[strengths[order] < 1][: count - fewest]
             if not len(weak) and count <= most:
@@ -121,6 +125,16 @@ class Settler:
             leaving = np.isin(groups, _independent(weak, groups, fit.rival) if len(weak) else order[:1])
             groups = self.settled(renumbered(self._moved_out(groups, leaving, fit.rival)), 1)
         return groups
+
+    def _is_foreign(self, fit: Fit, groups: np.ndarray) -> np.ndarray:
+        """For each group, whether the labelled rows of the known classes next to it say that it is no part of them."""
+        sizes, is_labelled, borders = np.bincount(groups), self.given != FREE, fit.rival < self.classes
+        labelled = np.bincount(self.given[is_labelled])
+        unlabelled = sizes[: self.classes] - labelled
+        inherited = count_pairs(groups[borders], fit.rival[borders], (len(sizes), self.classes))
+        expected = (labelled * inherited / (inherited + unlabelled + 1)).sum(1)
+        drawn = np.bincount(fit.rival[is_labelled & (fit.rival_cosine > fit.own)], minlength=len(sizes))
+        return (expected > _TELLING_LABELS) & (drawn < _FOREIGN_SHARE * expected)
 
     def _needed_evidence(self, groups: np.ndarray) -> float:
         of_known = _evidence(self.fit(groups), groups)[: self.classes]

@@ -60,6 +60,13 @@ def test_two_new_classes_close_beside_a_known_one_are_found():
     assert Discoverer().fit_predict(features, y).tolist() == truth.tolist()
 
 
+def test_small_noisy_classes_stay_out_of_well_labelled_ones():
+    rng, truth = np.random.default_rng(0), np.repeat(range(7), [200, 200, 200, 200, 300, 60, 60])
+    features = 0.4 * rng.standard_normal((7, 128))[truth] + rng.standard_normal((len(truth), 128))
+    model = Discoverer().fit(features, np.where((truth < 4) & (np.arange(len(truth)) % 4 > 0), truth, -1))
+    assert model.num_novel_classes_ == 3 and (model.labels_[truth > 4] < 4).mean() < 0.1
+
+
 def test_clutter_is_set_aside_and_scores_low():
     features, y, truth = pile([40, 40, 60, 50], [20, 20])
     clutter, strangers = np.random.default_rng(5).normal(size=(2, 30, 64))
