@@ -123,7 +123,8 @@ _FAST = _BEST | {"optimiser": "muon", "warmup_share": 0.1}
 _FAST_TINY = _FAST | {"encoder": "slimnet", "whiten_patches": True, "hidden_dim": 256, "proj_dim": 128}
 _FAST_TINY |= {"batch_size": 128, "base_lr": 0.05, "min_lr": 0.0025, "weight_decay": 5e-4}
 _FAST_SMALL = _FAST_TINY | {"min_area": 0.6, "pretrain_epochs": 4, "epochs": 18}
-_FAST_CIFAR = _FAST_SMALL | {"encoder": "smallnet", "pretrain_epochs": 2, "epochs": 10}
+# Many more steps do better with less noise in each.
+_FAST_CIFAR = _FAST_SMALL | {"encoder": "smallnet", "epochs": 28, "batch_size": 256, "muon_lr": 0.05}
 _FAST_MINIATURE = _FAST_TINY | {"image_size": 48, "treat_as_large": False, "blur_prob": 0.0}
 _FAST_MINIATURE |= {"pretrain_epochs": 5, "epochs": 4}
 # 882 classes need the paper's encoder and heads.
