@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import ANY
 
 import on_each_rank
 import pytest
@@ -31,4 +32,5 @@ def test_a_run_compiled_on_two_ranks_opens_in_one_eager_process(tmp_path):
     assert run.stdout.count("task-aware") == 1
     stored = json.loads((tmp_path / "metrics.json").read_text())
     (tmp_path / "model.safetensors").unlink()  # So that it is rebuilt from the checkpoint.
+    stored["cost"]["seconds"] = ANY  # The last stages are timed again.
     assert comex_fast.train(tiny(tmp_path)) == stored
