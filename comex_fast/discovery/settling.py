@@ -83,7 +83,7 @@ class Settler:
         classes, is_labelled = self.classes, self.given != FREE
         while (count := int(groups.max()) + 1) > max(fewest, classes) and classes:
             fit = self.fit(groups)
-            would_go = is_labelled & (fit.rival_cosine > fit.own) & (fit.rival >= classes)
+            would_go = self._would_leave(fit) & (fit.rival >= classes)
             votes = count_pairs(self.given[would_go], fit.rival[would_go], (classes, count))
             shares = votes / np.bincount(self.given[is_labelled])[:, None]
             known, new = np.unravel_index(shares.argmax(), shares.shape)
@@ -126,6 +126,10 @@ class Settler:
             groups = self.settled(renumbered(self._moved_out(groups, leaving, fit.rival)), 1)
         return groups
 
+    def _would_leave(self, fit: Fit) -> np.ndarray:
+        """The labelled rows that would go to their rival, were their labels hidden."""
+        return (self.given != FREE) & (fit.rival_cosine > fit.own)
+
     def _is_foreign(self, fit: Fit, groups: np.ndarray) -> np.ndarray:
         """For each group, whether the labelled rows of the known classes next to it say that it is no part of them."""
         sizes, is_labelled, borders = np.bincount(groups), self.given != FREE, fit.rival < self.classes
@@ -133,7 +137,7 @@ class Settler:
         unlabelled = sizes[: self.classes] - labelled
         inherited = count_pairs(groups[borders], fit.rival[borders], (len(sizes), self.classes))
         expected = (labelled * inherited / (inherited + unlabelled + 1)).sum(1)
-        drawn = np.bincount(fit.rival[is_labelled & (fit.rival_cosine > fit.own)], minlength=len(sizes))
+        drawn = np.bincount(fit.rival[self._would_leave(fit)], minlength=len(sizes))
         return (expected > _TELLING_LABELS) & (drawn < _FOREIGN_SHARE * expected)
 
     def _needed_evidence(self, groups: np.ndarray) -> float:
