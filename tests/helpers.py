@@ -1,6 +1,8 @@
 """Small data sets and runs that several test files use."""
 
 import csv
+import hashlib
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -10,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from comex_fast import preset
 from comex_fast.config import flag
@@ -146,3 +148,19 @@ def photos_of(run, folder):
 
 def correct(run, *pairs):
     write_csv(run / "corrections.csv", ["path", "label"], pairs)
+
+
+def thawed(name, target):
+    """A copy of a run in tests/runs/ with its pictures, as if it had been trained in `target`."""
+    root = shutil.copytree(Path(__file__).parent / "runs" / name, target)
+    was, now = {"reviewed": "/photos/", "unfinished-fast": "/photos/fast/"}[name], f"{root}/"
+    for file in (root / "run").iterdir():
+        if file.suffix in (".json", ".csv"):
+            file.write_bytes(file.read_bytes().replace(was.encode(), now.encode()))
+    if (pile := root / "run/pile.safetensors").exists():
+        tensors = {name: tensor.clone() for name, tensor in load_file(pile).items()}
+        paths = tensors["paths"].numpy().tobytes().replace(was.encode(), now.encode())
+        save_file(tensors | {"paths": torch.tensor(list(paths), dtype=torch.uint8)}, pile)
+        written = hashlib.sha256((root / "run/assignments.csv").read_bytes()).hexdigest()
+        (root / "run/.assignments.csv.sha256").write_text(written)
+    return root
