@@ -16,12 +16,13 @@ from scipy.cluster.hierarchy import fcluster, ward
 import comex_fast
 from bench.piles import FOLDERS, draw
 from comex_fast.data.images import Images
-from comex_fast.markdown import markdown_table
+from comex_fast.inference.naming import Classes
 from comex_fast.review import actions
-from comex_fast.review.answers import Answers
 from comex_fast.review.questions import next_questions
-from comex_fast.review.sorting import Sorter
+from comex_fast.review.sorting import Photos, Sorting
+from comex_fast.runs.journal import Changes
 from comex_fast.runs.pile import Pile
+from comex_fast.tables import markdown_table
 
 SPLITS = [("grocery", 10, 40), ("caltech", 10, 40), ("imagenet-mini", 10, 26)]
 COUNTS = [10, 25, 50, 75, 100, 150]
@@ -33,19 +34,21 @@ def accuracies(features: np.ndarray, given: np.ndarray, truth: np.ndarray, seed:
     found, numbers = comex_fast.Discoverer().fit(features, given), np.arange(len(given))
     images = Images(list(map(str, numbers)), np.zeros((len(given), 2)), numbers, numbers)
     pile = Pile.of(images, torch.from_numpy(features), found.labels_, known=given)
-    sorter = Sorter(pile, [str(label) for label in range(given.max() + 1)], max(1, found.num_novel_classes_))
-    units, rng = sorter.teacher.units.numpy(), np.random.default_rng(seed)
-    return 100 * np.array([_asked(sorter, truth), _medoids(units, given, truth), _random(units, given, truth, rng)])
+    classes = Classes([str(label) for label in range(given.max() + 1)], max(1, found.num_novel_classes_))
+    sorting = Sorting(Photos(pile), classes, Changes())
+    units, rng = sorting.photos.units.numpy(), np.random.default_rng(seed)
+    return 100 * np.array([_asked(sorting, truth), _medoids(units, given, truth), _random(units, given, truth, rng)])
 
 
-def _asked(sorter: Sorter, truth: np.ndarray) -> list[float]:
+def _asked(sorting: Sorting, truth: np.ndarray) -> list[float]:
     """A yes or a no counts as one answer, as a name does."""
-    sorting, shares = sorter.sort(Answers()), []
+    shares = []
     for count in range(1, COUNTS[-1] + 1):
         for question in next_questions(sorting, 1):
             first, *second = (str(truth[int(path)]) for path in question.paths)
             reply = first if question.kind == "what" else [first] == second
-            sorting = sorter.sort(sorting.answers | actions.answer(sorting, question, reply))
+            cluster = question.labels[0] if question.names_cluster else None
+            sorting = sorting.after(actions.answer(sorting, list(map(int, question.paths)), cluster, reply))
         if count in COUNTS:
             is_right = np.array(sorting.labels)[sorting.places] == truth.astype(str)
             shares.append(is_right[sorting.is_free].mean())

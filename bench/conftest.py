@@ -8,7 +8,7 @@ import torch
 from bench.measure import DEVICE
 from comex_fast.machine.process import keep_freed_memory
 from comex_fast.machine.runtime import hardware_name
-from comex_fast.runs.folder import package_versions
+from comex_fast.runs.provenance import package_versions
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

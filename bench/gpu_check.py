@@ -23,7 +23,7 @@ from bench.report import groups
 from bench.stages import NAMES, Inputs, Part, parts_of
 from comex_fast.files import read_json, write_json
 from comex_fast.machine.runtime import hardware_name
-from comex_fast.runs.folder import package_versions
+from comex_fast.runs.provenance import package_versions
 
 ROOT = Path(__file__).parent.parent
 _GRACE_SECONDS = 15

@@ -10,64 +10,32 @@ import argparse
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
-from PIL import Image, ImageFilter
 from torch import Tensor
-from torchvision import transforms
 
 from bench.feeds import CONFIG, imagenet_feed
 from bench.measure import DEVICE, as_in_training
+from bench.pillow_views import PillowViews
 from bench.steps import ROWS
 from comex_fast.data.colour import Colour
 from comex_fast.data.index import index_folder
 from comex_fast.files import write_json
 from comex_fast.machine.runtime import Runtime, hardware_name, wait_for
-from comex_fast.markdown import markdown_table
 from comex_fast.ops import EncoderOps
+from comex_fast.tables import markdown_table
 
 _ROUNDS = 5
 
 
-class PillowViews(torch.utils.data.Dataset):
-    def __init__(self, paths: list[str], length: int) -> None:
-        recipe, self.paths, self.length = CONFIG.augmentation, paths, length
-        self.transform = transforms.Compose(
-            [
-                transforms.RandomResizedCrop(224, (recipe.min_area, 1.0)),
-                transforms.RandomHorizontalFlip(),
-                transforms.RandomApply([transforms.ColorJitter(*recipe.jitter)], recipe.jitter_prob),
-                transforms.RandomGrayscale(recipe.grey_prob),
-                transforms.RandomApply([self.blur], recipe.blur_prob),
-                transforms.ToTensor(),
-                transforms.Normalize(CONFIG.preprocessing.mean, CONFIG.preprocessing.std),
-            ]
-        )
-
-    @staticmethod
-    def blur(picture: Image.Image) -> Image.Image:
-        return picture.filter(ImageFilter.GaussianBlur(float(torch.empty(()).uniform_(0.1, 2))))
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, index: int) -> list[Tensor]:
-        with Image.open(self.paths[index % len(self.paths)]) as file:
-            picture = file.convert("RGB")
-        return [self.transform(picture), self.transform(picture)]
-
-
-def baseline_views(jpegs: Path, index_dir: Path, batches: int) -> Generator[list[Tensor], None, None]:
-    views = PillowViews(index_folder(jpegs, index_dir).paths, batches * ROWS)
-    pinned = DEVICE.type == "cuda"
-    for batch in torch.utils.data.DataLoader(
-        views, ROWS, num_workers=torch.get_num_threads(), pin_memory=pinned, multiprocessing_context="fork"
-    ):
-        yield [view.to(DEVICE, non_blocking=True) for view in batch]
+def baseline_views(jpegs: Path, index_dir: Path, batches: int) -> Iterable[list[Tensor]]:
+    views = PillowViews(index_folder(jpegs, index_dir).paths, CONFIG)
+    return views.batches((np.arange(batches * ROWS) % len(views)).reshape(batches, ROWS).tolist(), DEVICE)
 
 
 def colour_stage(runtime: Runtime) -> Callable[[list[Tensor]], Tensor]:
@@ -87,6 +55,7 @@ def _ours(jpegs: Path, index_dir: Path) -> Callable[[int], Iterable[Tensor]]:
 
 def images_per_second(is_ours: bool, jpegs: Path, index_dir: Path, batches: int) -> float:
     """From an empty pipeline to the last batch, so nothing is loaded ahead of a round or left over from one."""
+    as_in_training(CONFIG.execution)  # Both get the same allocator.
     stream = _ours(jpegs, index_dir)(batches) if is_ours else baseline_views(jpegs, index_dir, batches)
     began = time.perf_counter()
     for _ in stream:
@@ -104,7 +73,7 @@ def main() -> None:
         parser.error(f"{arguments.jpegs} is not a folder")
     # Each of the baseline's workers loads whole batches, so they get equal numbers.
     batches, spawn, rounds = 4 * torch.get_num_threads(), multiprocessing.get_context("spawn"), []
-    # Each side has a process, because ours tunes malloc for good and the official code does not.
+    # Each side has a process, because the baseline's workers fork and ours has threads.
     with (
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, spawn) as theirs,

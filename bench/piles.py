@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 import comex_fast
 from comex_fast.discovery.space import denoised
 from comex_fast.evaluation.pile import seeded_kmeans, with_known_labels_fixed
-from comex_fast.markdown import markdown_table
+from comex_fast.tables import markdown_table
 
 FOLDERS = {"caltech": "caltech/classes", "grocery": "grocery", "imagenet-mini": "imagenet-mini/train"}
 SPLITS = [
@@ -60,7 +60,7 @@ def _accuracies(pile: Pile, known: int, new: int) -> list[float]:
     features, given, truth = pile
     is_free = given < 0
     estimated, told = (comex_fast.Discoverer(count).fit(features, given) for count in ("auto", new))
-    units = denoised(estimated.familiarity_.space.place(torch.from_numpy(features))).numpy()
+    units = denoised(estimated.centres_.space.place(torch.from_numpy(features))).numpy()
     baseline = seeded_kmeans(units[~is_free], given[~is_free], units[is_free], new, 0)
     first, *others = (
         with_known_labels_fixed(answers, truth[is_free], known)

@@ -12,7 +12,7 @@ from bench.measure import as_in_training
 from bench.steps import auto_step
 from comex_fast.files import write_json
 from comex_fast.machine.runtime import wait_for
-from comex_fast.markdown import markdown_table
+from comex_fast.tables import markdown_table
 
 _STEPS, _LISTED = 10, 40
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from bench.report import Case, share_of_limit
 from comex_fast.files import read_json, write_json
-from comex_fast.markdown import markdown_table
+from comex_fast.tables import markdown_table
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = RESULTS.parent.parent / "docs" / "benchmarks.md"

@@ -30,7 +30,7 @@ from bench.steps import our_step
 from comex_fast.files import read_json, write_json
 from comex_fast.machine.runtime import Runtime, has_dali
 from comex_fast.machine.world import joined
-from comex_fast.runs.folder import package_versions
+from comex_fast.runs.provenance import package_versions
 from comex_fast.training.step import Step
 
 ROOT = Path(__file__).parent.parent

@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 import comex_fast
-from comex_fast.files import write_csv
-from comex_fast.markdown import markdown_table
+from comex_fast.csv_output import write_csv
+from comex_fast.tables import markdown_table
 
 _KNOWN, _NEW, _LABELLED, _CORRECTIONS = 10, 40, 20, 100
 _PROGRAM = [sys.executable, "-m", "comex_fast"]
@@ -37,7 +37,7 @@ def _finished_run(root: Path, photos: int) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.normal(patterns[label], 30).clip(0, 255).astype(np.uint8)).save(path)
     folders = {"labelled": root / "known", "unlabelled": root / "pile", "cache_dir": root / "cache"}
-    plain = {"image_size": 16, "min_area": 1.0, "flip_prob": 0.0, "epochs": 1, "report": False}
+    plain = {"image_size": 16, "report": False}
     comex_fast.train(comex_fast.preset(None, **folders, **plain, out=root / "run"), encoder=_Pixels())  # type: ignore[arg-type]
     write_csv(root / "run/corrections.csv", ["path", "label"], pile[:_CORRECTIONS])
     return root / "run"
@@ -67,7 +67,7 @@ def _page_seconds(run: Path) -> list[float]:
                     time.sleep(0.02)
                 marks.append(time.perf_counter())
                 page.keyboard.press("ArrowRight")
-                page.keyboard.press("d")
+                page.keyboard.press("Delete")
                 page.wait_for_selector("body[aria-busy=false]")
                 marks.append(time.perf_counter())
             finally:

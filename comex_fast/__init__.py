@@ -5,7 +5,7 @@ Importing this package loads neither torch nor Triton: each job does that when i
 
 from typing import TYPE_CHECKING, Any
 
-from comex_fast.api import embed, evaluate, load, open_review, questions, refine, sort, train
+from comex_fast.api import embed, evaluate, load, open_review, questions, refine, sort, sweep, train
 from comex_fast.config import Config
 from comex_fast.errors import InputError, TrainingError
 from comex_fast.presets import preset
@@ -26,6 +26,7 @@ __all__ = [
     "questions",
     "refine",
     "sort",
+    "sweep",
     "train",
 ]
 

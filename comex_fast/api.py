@@ -2,22 +2,23 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from comex_fast import limits
-from comex_fast.config import Config
+from comex_fast.config import Config, Execution
 from comex_fast.errors import InputError
-from comex_fast.presets import preset
+from comex_fast.presets import planned_again, preset
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from comex_fast.evaluation.summary import Summary
     from comex_fast.inference.classifier import Classifier
-    from comex_fast.jobs.given import Given
-    from comex_fast.method.objective import ExtraLoss
+    from comex_fast.jobs.python_inputs import PythonInputs
+    from comex_fast.method.extensions import BatchFunction
     from comex_fast.review.questions import Question
     from comex_fast.review.reviewing import Review
 
@@ -29,7 +30,8 @@ def train(
     unlabelled: Any = None,
     truth: Any = None,
     encoder: "str | nn.Module | None" = None,
-    extra_loss: "ExtraLoss | None" = None,
+    extra_loss: "BatchFunction | None" = None,
+    targets: "BatchFunction | None" = None,
 ) -> dict[str, Any]:
     """Train or resume the run that `config` describes, and return its metrics.
 
@@ -39,35 +41,67 @@ def train(
         truth: A label for each of `unlabelled`'s items, or a path as for the setting. It is only scored against.
         encoder: A name, or a module from [B, 3, S, S] to [B, D], which is trained in place.
         extra_loss: A function from a step's `Batch` to a scalar, which is added to discovery's loss.
+        targets: A function from a step's `Batch` to the novel rows' clusters, in place of the method's pseudo-labels.
 
     Under torchrun, only the first rank gets the metrics; the others get an empty dict.
     """
-    if extra_loss is not None and not callable(extra_loss):
-        raise InputError(f"extra_loss must be a function, not {type(extra_loss).__name__}")
+    for name, function in ("extra_loss", extra_loss), ("targets", targets):
+        if function is not None and not callable(function):
+            raise InputError(f"{name} must be a function, not {type(function).__name__}")
     with interpreting_where_asked(config):
         from comex_fast.encoders.own_module import borrowed
         from comex_fast.jobs.train import train
+        from comex_fast.method.extensions import Extensions
 
         settings, given = _sorted_out(labelled=labelled, unlabelled=unlabelled, truth=truth, encoder=encoder)
+        extensions, is_planned = Extensions(extra_loss, targets), config.preset == "frozen"
         if labelled is not None:
             settings["num_base_classes"] = None
-        config = config.with_settings(**settings)
+        config = planned_again(config, **settings) if is_planned else config.with_settings(**settings)
+        if extensions.are_used and "labels_from" not in config.chosen:  # They train the heads, so those answer.
+            config = config.with_settings(labels_from="heads")
+        if extensions.are_used and not config.trains:
+            raise InputError(
+                "extra_loss and targets would have no effect, because nothing trains; set labels_from='heads'"
+            )
         limits.check(config)
         with borrowed(given.encoder):
-            return train(config, given._replace(extra_loss=extra_loss))
+            return train(config, given._replace(extensions=extensions))
 
 
-def evaluate(run: str | Path, **settings: Any) -> dict[str, Any]:
+def sweep(
+    config: Config,
+    seeds: Sequence[int] = (0, 1, 2),
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    ablation: bool = False,
+    pretrain_each_seed: bool = False,
+) -> "Summary":
+    """Train each combination of the `grid`'s values with each seed under `out`, and write the summaries there."""
+    limits.check(config)
+    with interpreting_where_asked(config):
+        from comex_fast.jobs.sweep import sweep, variants
+
+        values = {name: list(own) for name, own in (grid or {}).items()}
+        return sweep(config, seeds, variants(config, ablation, values), pretrain_each_seed)
+
+
+def evaluate(run: str | Path, on: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Score a finished run again and return its metrics.
 
     `settings` may say where the images are now, give a `truth`, choose a `device`, or ask for the page with `report`.
     A run that was given Datasets or a module needs them again, as `train` took them.
+    With `on`, a folder of class folders or a CSV file, it scores the run on those images instead, and writes nothing.
     """
     from comex_fast.jobs.evaluate import evaluate
     from comex_fast.runs.folder import RunFolder
 
     objects = {name: settings[name] for name in ("labelled", "unlabelled", "truth", "encoder") if name in settings}
     standing_in, given = _sorted_out(**objects)
+    if on is not None:
+        from comex_fast.jobs.evaluate_on import evaluate_on
+
+        return evaluate_on(RunFolder(run), os.fspath(on), settings.get("device", "auto"), given.encoder)
     return evaluate(RunFolder(run), settings | standing_in, given)
 
 
@@ -110,7 +144,7 @@ def sort(run: str | Path, out: str | Path, link: bool = False) -> dict[str, int]
 
 def embed(
     images: Any,
-    encoder: "str | nn.Module | None" = None,
+    encoder: "str | Path | nn.Module | None" = None,
     image_size: int | None = None,
     cache_dir: str | Path | None = None,
     **settings: Any,
@@ -119,18 +153,25 @@ def embed(
 
     Only the pictures that the feature store lacks are encoded. The defaults are those of the `frozen` preset, whose
     runs share the same records. `settings` may change others, such as `device`, `precision`, `mean` and `std`.
+    The `encoder` may also be a finished run's folder, which brings its own preprocessing.
     """
     from comex_fast.encoders.own_module import borrowed
     from comex_fast.jobs.embed import embed
+    from comex_fast.runs.folder import RunFolder
 
     chosen, given = _sorted_out(encoder=encoder)
     chosen |= {
         name: value for name, value in (("image_size", image_size), ("cache_dir", cache_dir)) if value is not None
     }
-    config = preset("frozen", **settings | chosen)
+    run = RunFolder(encoder) if isinstance(encoder, str | os.PathLike) else None
+    if run and run.model.exists() and (run.manifest.exists() or run.assignments.exists()):
+        del chosen["encoder"]
+        config = run.read_config().with_settings(**vars(Execution()) | settings | chosen)
+    else:
+        run, config = None, preset("frozen", **settings | chosen)
     limits.check(config)
     with borrowed(given.encoder):
-        return embed(images, config, given.encoder)
+        return embed(images, config, given.encoder, run)
 
 
 @contextmanager
@@ -161,17 +202,17 @@ def _can_interpret(config: Config) -> bool:
     return triton_is_interpreted()
 
 
-def _sorted_out(**arguments: Any) -> "tuple[dict[str, Any], Given]":
+def _sorted_out(**arguments: Any) -> "tuple[dict[str, Any], PythonInputs]":
     """Names and paths as settings, and the other arguments as the objects that a job is given."""
     from torch import nn
 
     from comex_fast.data.datasets import Datasets
-    from comex_fast.jobs.given import Given
+    from comex_fast.jobs.python_inputs import PythonInputs
 
     settings = {name: value for name, value in arguments.items() if isinstance(value, str | os.PathLike)}
     objects = {name: value for name, value in arguments.items() if name not in settings}
     module = objects.pop("encoder", None)
     if not (module is None or isinstance(module, nn.Module)):
         raise InputError(f"encoder must be a name or an nn.Module, not {type(module).__name__}")
-    given = Given(Datasets(**objects), module)
+    given = PythonInputs(Datasets(**objects), module)
     return settings | given.settings(), given

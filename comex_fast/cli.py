@@ -16,10 +16,11 @@ from PIL import Image
 from tyro.conf import Positional
 
 from comex_fast import api, limits, official_cli
-from comex_fast.config import Config, Execution, flag
+from comex_fast.config import LOCATIONS, NAMES, Config, Execution, flag
 from comex_fast.errors import InputError, Stopped, TrainingError
 from comex_fast.evaluation.metrics_text import results_table
-from comex_fast.presets import PRESETS, preset
+from comex_fast.files import check_replaceable
+from comex_fast.presets import PRESETS, planned_again, preset
 
 PROGRAM = "comex-fast"
 
@@ -45,12 +46,17 @@ class Reopening:
 def train(arguments: list[str]) -> None:
     """Train or resume a run. This is the default command."""
 
-    def run(config: Config = _defaults(arguments), estimate: bool = False) -> None:  # noqa: B008
+    defaults, arguments = _defaults(arguments)
+
+    def run(config: Config = defaults, estimate: bool = False) -> None:
         """Train a classifier for labelled base classes and unlabelled novel ones.
+
+        `--config RUN/config.json` starts from that run's settings, in place of a preset's.
 
         Args:
             estimate: Time a few steps and print the run's projected length, instead of training.
         """
+        config = _as_chosen(config, defaults, arguments)
         with _own_process(config):
             if estimate:
                 from comex_fast.jobs.estimate import estimate as project
@@ -65,9 +71,13 @@ def train(arguments: list[str]) -> None:
 def evaluate(arguments: list[str]) -> None:
     """Score a finished run again."""
 
-    def run(run: Positional[Path], reopening: Reopening = Reopening()) -> None:
-        """Score a finished run again, and rewrite its metrics.json and assignments.csv."""
-        if metrics := api.evaluate(run, **reopening.settings()):
+    def run(run: Positional[Path], reopening: Reopening = Reopening(), on: Path | None = None) -> None:
+        """Score a finished run again, and rewrite its metrics.json and assignments.csv.
+
+        Args:
+            on: Score it on these labelled images instead, as class folders or a CSV file. This writes nothing.
+        """
+        if metrics := api.evaluate(run, on, **reopening.settings()):
             print(results_table(metrics))
 
     _parse(run, "evaluate", arguments)
@@ -93,7 +103,7 @@ def predict(arguments: list[str]) -> None:
         reject_below: float = 0.0,
         device: str = "auto",
         top_k: int = 1,
-        reject_unfamiliar: float = 0.0,
+        reject_unfamiliar: float | None = None,
     ) -> None:
         """Classify files, and the images in folders at any depth, into a CSV file.
 
@@ -101,7 +111,7 @@ def predict(arguments: list[str]) -> None:
             reject_below: Give no label where the confidence, from 0 to 1, is below this.
             top_k: Write this many labels for each image, the likeliest first.
             reject_unfamiliar: Give no label to an image that is unlike all the classes. This is the share, from 0 to 1,
-                of images like the run's own that are rejected too, such as 0.05.
+                of new images of its own classes that are rejected too. None: 0.07 for a run on photos. 0 turns it off.
         """
         from comex_fast.jobs.predict import predict
 
@@ -146,7 +156,7 @@ def sort(arguments: list[str]) -> None:
     """Copy or link a run's photos into a folder for each label."""
 
     def run(run: Positional[Path], out: Path, link: bool = False) -> None:
-        """Write OUT/<label>/<file> for each row of assignments.csv. No photo is moved, changed or overwritten.
+        """Write OUT/<label>/<file> for each photo. Run again, it moves its own copies and touches nothing else.
 
         Args:
             link: Make symbolic links in place of copies.
@@ -159,41 +169,44 @@ def sort(arguments: list[str]) -> None:
 def sweep(arguments: list[str]) -> None:
     """Train several seeds, the paper's ablation or a grid, and summarise them."""
 
+    defaults, arguments = _defaults(arguments)
+    defaults = defaults.with_settings(report=False)
+
     def run(
-        config: Config = _defaults(arguments).with_settings(report=False),  # noqa: B008
+        config: Config = defaults,
         seeds: tuple[int, ...] = (0, 1, 2),
         ablation: bool = False,
         grid: tuple[str, ...] = (),
         pretrain_each_seed: bool = False,
     ) -> None:
-        """Train many runs under --out, and write summary.md, summary.csv and summary.png there.
+        """Train many runs under --out, and write their summaries there.
 
         Args:
             ablation: Run the paper's nine combinations of experts, regulariser and queue.
             grid: Try every combination of these values, as in: queue-size=100,500 queue-alpha=0.3,0.5
             pretrain_each_seed: Give each seed its own pretraining, instead of sharing the first one's.
         """
+        config = _as_chosen(config, defaults, arguments)
         values = dict(_grid_axis(axis, config) for axis in grid)
         with _own_process(config):
-            from comex_fast.jobs.sweep import sweep, variants
-
-            print(sweep(config, seeds, variants(config, ablation, values), pretrain_each_seed))
+            print(api.sweep(config, seeds, values, ablation=ablation, pretrain_each_seed=pretrain_each_seed).table)
 
     _parse(run, "sweep", arguments)
 
 
 def export(arguments: list[str]) -> None:
-    """Write a run as an ONNX predictor or an official .cp file."""
+    """Write a run as an ONNX predictor, its encoder alone, or an official .cp file."""
 
-    def run(run: Positional[Path], format: Literal["onnx", "official"], out: Path) -> None:
+    def run(run: Positional[Path], format: Literal["onnx", "encoder", "official"], out: Path) -> None:
         """Write a run in another program's format.
 
         Args:
-            format: onnx: the predictor with its labels and preprocessing. official: the ComEx code's state dict.
+            format: onnx: the predictor with its labels and preprocessing. encoder: a .pt2 file for torch.export.load.
+                official: the ComEx code's state dict.
         """
-        from comex_fast.jobs.export import export_official, export_onnx
+        from comex_fast.jobs.export import export_encoder, export_official, export_onnx
 
-        (export_onnx if format == "onnx" else export_official)(run, out)
+        {"onnx": export_onnx, "encoder": export_encoder, "official": export_official}[format](run, out)
 
     _parse(run, "export", arguments)
 
@@ -201,6 +214,7 @@ def export(arguments: list[str]) -> None:
 def pretrain(arguments: list[str]) -> None:
     """Pretraining, with the flags of the official main_pretrain.py."""
     config, checkpoint = official_cli.parse("pretrain", arguments)
+    check_replaceable(checkpoint)
     with _own_process(config):
         from comex_fast.jobs.export import export_official
         from comex_fast.jobs.train import train
@@ -236,28 +250,28 @@ def cache(arguments: list[str]) -> None:
     _parse(run, "cache", arguments)
 
 
-def prepare(arguments: list[str]) -> None:
-    """Write a downsized copy of a data set."""
+def pack(arguments: list[str]) -> None:
+    """Write a data set as one mapped file, to train from."""
 
     def run(
         source: Positional[Path],
-        target: Positional[Path],
-        size: int = 256,
-        quality: int = 90,
+        file: Positional[Path],
+        size: int | None = None,
+        pixels: bool = False,
         workers: int | None = None,
     ) -> None:
-        """Write a downsized copy of a data set. The same command resumes.
+        """Write a data set's folder as one file, for `train --data-dir FILE`. The same command resumes.
 
         Args:
-            size: The shorter side, in pixels. Smaller images keep their size.
-            quality: JPEG quality.
-            workers: Threads. None: one for each core.
+            size: Shrink each picture's shorter side to this. None keeps each file's own bytes.
+            pixels: Store each picture's central square as raw pixels, which need no decoding.
+            workers: Processes. None: one for each core.
         """
-        from comex_fast.jobs.prepare import prepare
+        from comex_fast.jobs.pack import pack
 
-        print(prepare(source, target, size, quality, workers))
+        print(pack(source, file, size, pixels, workers))
 
-    _parse(run, "prepare", arguments)
+    _parse(run, "pack", arguments)
 
 
 def doctor(arguments: list[str]) -> None:
@@ -277,7 +291,7 @@ COMMANDS = {
     command.__name__: command
     for command in (
         *(train, review, refine, sort, evaluate, predict, report),
-        *(sweep, export, prepare, cache, doctor, pretrain, discover),
+        *(sweep, export, pack, cache, doctor, pretrain, discover),
     )
 }
 
@@ -295,6 +309,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if name not in COMMANDS:
             raise InputError(f"there is no command {name!r}; choose from {', '.join(COMMANDS)}")
+        if any("\0" in word for word in arguments):
+            raise InputError("an argument holds a NUL character")
         COMMANDS[name](arguments)
     except Stopped as stop:
         return _fail(stop, 128 + stop.signal_number)
@@ -322,28 +338,45 @@ def _own_process(config: Config) -> Iterator[None]:
         yield
 
 
-def _defaults(arguments: list[str]) -> Config:
-    """The preset that the other flags change."""
+def _defaults(arguments: list[str]) -> tuple[Config, list[str]]:
+    """The preset or the stored run that the flags change, and those flags."""
     parser = argparse.ArgumentParser(f"{PROGRAM} train", add_help=False, allow_abbrev=False)
-    parser.add_argument("--preset")
-    parser.add_argument("--recipe")
-    parser.add_argument("--method", default="comex")
-    parser.add_argument("--data-dir", "--data_dir")
-    parser.add_argument("--labelled")
-    parser.add_argument("--unlabelled")
-    chosen = vars(parser.parse_known_args(arguments)[0])
-    return preset(chosen.pop("preset"), **chosen)
+    parser.add_argument("--config", type=Path)
+    stored, arguments = parser.parse_known_args(arguments)
+    for name in (*NAMES, "data_dir", "labelled", "unlabelled"):
+        parser.add_argument(*dict.fromkeys([flag(name), f"--{name}"]))
+    chosen = {name: value for name, value in vars(parser.parse_known_args(arguments)[0]).items() if value is not None}
+    if stored.config is None:
+        return preset(chosen.pop("preset", None), **chosen), arguments
+    from comex_fast.runs.folder import config_of, read_description
+
+    description = read_description(stored.config / "config.json" if stored.config.is_dir() else stored.config)
+    places = {
+        name: description["settings"].get(name) for name in (*LOCATIONS, "encoder", "encoder_revision", "pretrained")
+    }
+    return config_of(description, requested=True).with_defaults(**places, out=None), arguments
+
+
+def _as_chosen(parsed: Config, defaults: Config, arguments: list[str]) -> Config:
+    """With a note of the settings that the flags gave, and with the defaults that follow from those."""
+    words = {word.partition("=")[0].replace("_", "-") for word in arguments}
+    settings = parsed.settings().items()
+    return planned_again(
+        defaults, **{name: value for name, value in settings if {flag(name), flag(f"no_{name}")} & words}
+    )
 
 
 def _grid_axis(axis: str, config: Config) -> tuple[str, list[Any]]:
     """`queue-size=100,500` as a setting and its values, each parsed as its flag would be."""
     name, _, values = axis.partition("=")
     name = name.replace("-", "_")
-    settings = {name: value for group in config.groups().values() for name, value in vars(group).items()}
+    settings = config.settings()
     if not values or name not in settings or name in ("seed", "out"):
         raise InputError(f"--grid {axis} is not SETTING=VALUE,VALUE for a setting other than seed and out")
 
     def parsed(value: str) -> Any:
+        if name in NAMES:
+            return value
         words = [flag(name), *value.split()]
         if isinstance(settings[name], bool) and value.lower() in ("true", "false"):
             words = [flag(name if value.lower() == "true" else f"no_{name}")]

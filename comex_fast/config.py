@@ -1,13 +1,16 @@
 """Every setting, in groups. Names are unique across the groups, so flags and overrides need no prefix."""
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from comex_fast.errors import InputError
 
-# These record where a configuration's defaults came from. `presets.preset` applies them.
-_NAMES = ("preset", "recipe", "method")
+NAMES = ("preset", "recipe", "method")
+"""These say where a configuration's defaults come from. `presets.preset` applies them."""
+LOCATIONS = ("data_dir", "labelled", "unlabelled", "truth")
+"""Where the images are. They may move, because a run knows them by their content."""
 LARGE_VIEWS = 2
 """The first two views give the targets. Any further ones are small crops, which only predict."""
 RESIDENT_SIZE = 64
@@ -28,23 +31,33 @@ class Data:
     labelled: str | None = None
     """Your own labelled photos: a folder of class folders, or a CSV file with the columns path and label."""
     unlabelled: str | None = None
-    """The folder of photos to sort, at any depth. It may hold known classes too."""
+    """The photos to sort: a folder, at any depth, or a CSV file with the column path. It may hold known classes."""
     truth: str | None = None
     """Labels for some or all of --unlabelled, as class folders or a CSV file. They are used only for scoring."""
     held_out: float = 0.2
     """Share of each --labelled class that is kept out of training, to measure base accuracy."""
-    dataset: Literal["digits", "folders", "cifar10", "cifar100", "imagenet", "imagenet-mini"] = "folders"
+    join_copies: bool = True
+    """Take files of equal content as one photo, so that a copy of a labelled photo has its label."""
+    dataset: Literal["digits", "folders", "cifar10", "cifar100", "imagenet", "imagenet-mini", "tiny-imagenet"] = (
+        "folders"
+    )
     """What --data-dir holds, or what to download or generate without it."""
     data_dir: str | None = None
-    """train/<class>/ with test/<class>/ or val/<class>/, or torchvision's CIFAR download."""
+    """train/<class>/ with test/<class>/ or val/<class>/, a file from `pack`, or torchvision's CIFAR download."""
     download: bool = False
     """Download CIFAR into --data-dir if it is not there."""
     imagenet_split: Literal["a", "b", "c"] = "a"
     """Which published set of 30 ImageNet classes is novel."""
+    base_classes: tuple[str, ...] = ()
+    """The labelled classes by name, in place of the first ones. All the others are novel."""
+    labelled_share: float = 1.0
+    """The share of each base class that is labelled. The rest joins the unlabelled images."""
     num_base_classes: int | None = 5
     """The first classes in sorted order are labelled. None: all of --labelled."""
     num_novel_classes: int | Literal["auto"] = 5
     """The classes after those are unlabelled. auto estimates their number."""
+    all_classes: bool = False
+    """Refuse a --data-dir with more classes than those two counts. Giving --num-novel-classes turns this off."""
     train_per_class: int | None = None
     """Use only the first training images of each class."""
     test_per_class: int | None = None
@@ -98,6 +111,12 @@ class Augmentation:
     equalise_prob: float = 0.0
     noise: float = 0.0
     """Standard deviation of pixel noise, where white is 1."""
+    cutout: float = 0.0
+    """The side of a square that is blanked in each view, as a share of the view's."""
+    pretrain_min_area: float | None = None
+    """If given, pretraining only flips and crops, down to this share of the picture."""
+    views: int = LARGE_VIEWS
+    """Views of each image in a step: 2, or 1 with --target-epochs."""
     small_crops: int = 0
     """Extra views at a lower resolution, which predict the two large views' targets."""
     small_size: int = 18
@@ -105,15 +124,23 @@ class Augmentation:
     small_probs: tuple[float, float, float, float, float] = (0.8, 0.0, 0.0, 0.2, 0.2)
     """Probabilities of jitter, grey, blur, solarise and equalise in the small crops."""
 
+    def in_pretraining(self) -> "Augmentation":
+        if self.pretrain_min_area is None:
+            return self
+        colours = dict.fromkeys(["jitter_prob", "grey_prob", "blur_prob", "solarise_prob", "equalise_prob"], 0.0)
+        return replace(self, min_area=self.pretrain_min_area, cutout=0.0, **colours)  # type: ignore[arg-type]
+
 
 @dataclass(frozen=True)
 class Architecture:
     """The encoder and the experts."""
 
     encoder: str = "resnet18"
-    """resnet18, smallnet, slimnet or convnet from scratch; or a pretrained torchvision/, timm/ or Hugging Face name."""
+    """resnet18, poolnet, smallnet, slimnet or convnet; or a pretrained torchvision/, timm/ or Hugging Face name."""
+    encoder_revision: str | None = None
+    """The commit of an encoder on the Hugging Face hub. None: the newest, which the run then records."""
     frozen_views: int = 0
-    """If not 0, freeze the encoder and cache this many augmented views of each image. One pairs with the plain."""
+    """If not 0, freeze the encoder. Heads train on this many stored views of each image; one pairs with the plain."""
     tune_blocks: int | None = None
     """Train only this many of a pretrained encoder's last blocks. None: all of it."""
     whiten: bool = False
@@ -144,28 +171,27 @@ class Objective:
     sharp: float = 0.5
     """Mixed targets are raised to 1 / sharp."""
     reg_weight: float = 1.0
-    inter_class_weight: float = 0.0
-    """IIC's term that pushes base and novel rows apart. Its paper has 0.05, and 0.02 for cifar100-20."""
-    intra_class_weight: float = 0.0
-    """IIC's term that pulls a row's views together. Its paper has 0.01."""
+    target_epochs: int = 0
+    """If not 0, train on targets that are balanced over the whole novel set, and renew them every so many epochs.
+    An epoch is then a pass over the novel set."""
+    label_smoothing: float = 0.0
+    """In pretraining, and with --target-epochs in discovery."""
     graph_start: bool = False
     """Start the novel prototypes from a spectral clustering of the features, replacing any that --pretrained gave."""
     survey: bool = False
     """Before discovery, find known classes among the unlabelled images, and the novel classes' sizes."""
-    join_bursts: bool = False
-    """Has no effect, because the survey always counts a burst of near-duplicates as one image."""
-    class_prior: bool = False
-    """Estimate the novel classes' sizes as BYOP does. In a short run from scratch, this can empty a cluster."""
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """How the experts' logits become one answer."""
+    """What gives the answers."""
 
+    labels_from: Literal["survey", "heads"] = "heads"
+    """Who finds the classes: a survey of the encoder's features, or the heads that the method has trained."""
     batch_expert_weight: float = 1.0
     """Weight of the batch experts beside the class experts."""
-    calibrate: bool = False
-    """Predict with a linear classifier fitted to the base labels and the discovered clusters."""
+    calibrate: bool = True
+    """Answer by a linear classifier fitted to the base labels and the heads' clusters, not by their summed logits."""
 
 
 @dataclass(frozen=True)
@@ -247,7 +273,7 @@ class Config:
     recipe: str = "paper"
     """A set of changes to the preset: paper, best, fast or uno-v2; last-blocks or fine-tune for frozen."""
     method: Literal["comex", "uno"] = "comex"
-    """uno turns the batch experts and the queue off."""
+    """uno turns the batch experts and the queue off. On your own photos, asking for one makes its heads answer."""
     data: Data = Data()
     preprocessing: Preprocessing = Preprocessing()
     augmentation: Augmentation = Augmentation()
@@ -257,17 +283,29 @@ class Config:
     schedule: Schedule = Schedule()
     execution: Execution = Execution()
 
+    chosen: frozenset[str] = field(default=frozenset(), init=False, compare=False, repr=False)
+    """The settings that were asked for by name. The others are defaults, which a run that resumes takes from before."""
+
     def settings(self) -> dict[str, Any]:
         """Every setting by its name."""
-        groups = asdict(self)
-        names = {name: groups.pop(name) for name in _NAMES}
-        return names | {name: value for group in groups.values() for name, value in group.items()}
+        names = {name: getattr(self, name) for name in NAMES}
+        return names | {name: value for group in self.groups().values() for name, value in asdict(group).items()}
 
     def groups(self) -> dict[str, Any]:
-        return {name: group for name, group in vars(self).items() if name not in _NAMES}
+        return {name: group for name, group in vars(self).items() if name not in (*NAMES, "chosen")}
 
-    def with_settings(self, **settings: Any) -> Self:
-        """A copy with these settings changed. Lists become tuples, so values read from JSON work."""
+    def with_settings(self, **settings: Any) -> "Config":
+        """A copy with these settings changed. Another preset, recipe or method brings its defaults for the others."""
+        if any(settings[name] != getattr(self, name) for name in settings.keys() & NAMES):
+            from comex_fast.presets import planned_again  # It imports this module.
+
+            return planned_again(self, **settings)
+        if "num_novel_classes" in settings:
+            settings.setdefault("all_classes", False)
+        return self.with_defaults(**settings).marking(self.chosen | settings.keys())
+
+    def with_defaults(self, **settings: Any) -> Self:
+        """A copy with these values, which do not count as chosen. Lists become tuples, so values from JSON work."""
         if unknown := settings.keys() - self.settings().keys():
             raise InputError(f"unknown settings: {', '.join(sorted(unknown))}")
         values = {name: _plain(value) for name, value in settings.items()}
@@ -275,11 +313,35 @@ class Config:
             title: replace(group, **{name: values[name] for name in values.keys() & vars(group).keys()})
             for title, group in self.groups().items()
         }
-        return replace(self, **groups, **{name: values[name] for name in values.keys() & _NAMES})
+        return replace(self, **groups, **{name: values[name] for name in values.keys() & NAMES}).marking(self.chosen)
+
+    def marking(self, chosen: Iterable[str]) -> Self:
+        """A copy in which these settings count as chosen."""
+        marked = replace(self)
+        object.__setattr__(marked, "chosen", frozenset(chosen))
+        return marked
+
+    @property
+    def has_heads(self) -> bool:
+        """Whether the method's heads answer."""
+        return self.prediction.labels_from == "heads"
+
+    @property
+    def trains(self) -> bool:
+        """With a frozen encoder and the survey's labels, no step of training would change an answer."""
+        return self.has_heads or not self.architecture.frozen_views
 
     @property
     def surveys(self) -> bool:
-        return self.objective.survey or self.data.num_novel_classes == "auto"
+        """Whether a survey tells the known classes and the number of new ones, to the training or as the answer."""
+        is_mixed = self.objective.survey or self.data.labelled_share < 1
+        return is_mixed or self.data.num_novel_classes == "auto" or not self.has_heads
+
+    @property
+    def made_by(self) -> dict[str, str]:
+        """What a table says of the run that made its figures."""
+        method = self.method if self.trains else "none"
+        return {"method": method, "recipe": self.recipe, "labels_from": self.prediction.labels_from}
 
     @property
     def cache_folder(self) -> Path:

@@ -1,12 +1,11 @@
 """Changes single cells of a CSV file that a user edits too. Its other rows and columns stay as they were typed."""
 
-import csv
-import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
 from comex_fast.csv_input import Column, Sheet
-from comex_fast.files import as_text, replacing
+from comex_fast.csv_output import csv_line
+from comex_fast.files import replacing
 
 
 def edit_table(
@@ -14,36 +13,31 @@ def edit_table(
     key: Column,
     value: Column,
     changes: Mapping[str, str],
-    same_key: Callable[[str], str] = str,
-    *,
-    keep_blank: bool = False,
+    same_key: Callable[[str], str],
+    kept: Container[str] = (),
 ) -> None:
     """Set the `value` of each row whose `key` is in `changes`, and append the missing rows.
 
-    A row whose value becomes blank goes, unless it holds something else or `keep_blank` is set.
+    A row whose value becomes blank goes, unless it holds something else or its key is among the `kept`.
     """
     sheet = Sheet.read(path, key, value) if path.exists() else Sheet.blank(path, key, value)
     key_place, value_place = sheet.places
     lines, missing = list(sheet.lines), dict(changes)
 
-    def line_of(cells: list[str]) -> str:
+    def line_of(name: str, cells: list[str]) -> str:
         is_empty = not any(cell for place, cell in enumerate(cells) if place != key_place)
-        if is_empty and not keep_blank:
-            return ""
-        text = io.StringIO()
-        csv.writer(text, delimiter=sheet.delimiter, lineterminator="\n").writerow(map(as_text, cells))
-        return text.getvalue()
+        return "" if is_empty and name not in kept else csv_line(cells, sheet.delimiter, is_read_back=True)
 
     for first, last, cells in sheet.rows:
         if (name := same_key(cells[key_place])) in changes:
             missing.pop(name, None)
             cells[value_place] = changes[name]
-            lines[first - 1 : last] = [line_of(cells)] + [""] * (last - first)
+            lines[first - 1 : last] = [line_of(name, cells)] + [""] * (last - first)
     for name, cell in missing.items():
         cells = [""] * sheet.width
         cells[key_place], cells[value_place] = name, cell
-        lines.append(line_of(cells))
+        lines.append(line_of(name, cells))
 
     encoding = "utf-8-sig" if sheet.has_mark else "utf-8"
-    with replacing(path, "w", encoding=encoding, errors="backslashreplace", newline="\r\n") as file:
-        file.writelines(line.removesuffix("\n") + "\n" for line in lines if line)
+    with replacing(path, "w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        file.writelines(line if line.endswith(("\n", "\r")) else line + "\r\n" for line in lines if line)

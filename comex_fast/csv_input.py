@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from comex_fast.csv_output import unescaped
 from comex_fast.errors import InputError
-from comex_fast.files import FORMULA_STARTS
 
 _DELIMITERS = ",;\t|"
 _MARK = "\ufeff"
@@ -36,7 +36,7 @@ class Sheet:
     @classmethod
     def read(cls, path: Path, *columns: Column) -> Self:
         try:
-            return cls._of(path, path.read_text(encoding="utf-8"), columns)
+            return cls._of(path, path.read_bytes().decode(), columns)
         except UnicodeDecodeError:
             raise InputError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from None
 
@@ -46,7 +46,7 @@ class Sheet:
 
     @classmethod
     def _of(cls, path: Path, text: str, columns: tuple[Column, ...]) -> Self:
-        lines = io.StringIO(text.removeprefix(_MARK)).readlines()
+        lines = io.StringIO(text.removeprefix(_MARK), newline="").readlines()
         start, delimiter = _find_header(path, lines, columns)
         (_, _, headings), *below = _rows(path, lines, start, delimiter)
         header, rows = [_heading(cell) for cell in headings], []
@@ -76,6 +76,10 @@ def same_name(name: str) -> str:
 
 def one_spelling(name: str, spellings: dict[str, str], where: str) -> str:
     """Record `name` in `spellings`, and refuse it if it may be a mistyped copy of an earlier one."""
+    if "\n" in name or "\r" in name:
+        raise InputError(f"{where}: the name runs over several lines; is a closing quote missing?")
+    if "\0" in name:
+        raise InputError(f"{where}: the name holds a NUL character")
     name = unicodedata.normalize("NFC", name)
     earlier = spellings.setdefault(same_name(name), name)
     if unicodedata.normalize("NFC", earlier) != name:
@@ -102,7 +106,7 @@ def _rows(path: Path, lines: list[str], start: int, delimiter: str) -> Iterator[
     line = start + 1
     try:
         for cells in reader:
-            yield line, start + reader.line_num, [_unescaped(cell.strip()) for cell in cells]
+            yield line, start + reader.line_num, [unescaped(place, cell.strip()) for place, cell in enumerate(cells)]
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}") from error
@@ -120,8 +124,3 @@ def _place(path: Path, header: list[str], column: Column) -> int:
 
 def _heading(cell: str) -> str:
     return "".join(filter(str.isalnum, cell.casefold()))
-
-
-def _unescaped(cell: str) -> str:
-    """Undo `files.write_csv`'s apostrophe, so that a corrected assignments.csv can serve as labels."""
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) else cell

@@ -14,22 +14,24 @@ MAX_IMAGE_SIZE = 2048
 MAX_PIXELS = 400_000_000
 """A larger picture is skipped by its header. This is twice the largest phone sensor."""
 
-FROM_SCRATCH_NAMES = ("resnet18", "smallnet", "slimnet", "convnet")
+FROM_SCRATCH_NAMES = ("resnet18", "poolnet", "smallnet", "slimnet", "convnet")
 _TINY = 1e-9
 _RANGES: dict[tuple[float, float], str] = {
     (0, 1): "pad_prob flip_prob jitter_prob grey_prob blur_prob solarise_prob equalise_prob small_probs "
-    "queue_alpha momentum hw_decoder_load",
+    "queue_alpha momentum hw_decoder_load cutout label_smoothing",
     (0, 0.9): "held_out warmup_share",
-    (_TINY, 1): "centre_crop min_area small_area base_share",
+    (_TINY, 1): "centre_crop min_area pretrain_min_area small_area base_share labelled_share",
     (0, math.inf): "pad rotate jitter noise reg_weight batch_expert_weight pretrain_epochs "
     "epochs warmup_epochs min_lr pretrain_weight_decay weight_decay cache_gb checkpoint_minutes "
-    "inter_class_weight intra_class_weight",
+    "target_epochs",
     (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr muon_lr encoder_lr_scale",
     (1, math.inf): "train_per_class test_per_class log_every tune_blocks",
     (1, 65_536): "hidden_dim proj_dim",
     (1, 1000): "num_heads overcluster_factor sinkhorn_iters workers prefetch",
     (0, 1000): "small_crops frozen_views",
+    (1, 2): "views",
     (2, math.inf): "batch_size",
+    (-1000, 1000): "mean",
     (0, 2**32 - 1): "seed",
     (0, MAX_QUEUE_SIZE): "queue_size",
     (1, MAX_CLASSES): "num_base_classes num_novel_classes",
@@ -49,6 +51,9 @@ def check(config: Config) -> None:
                 floor = "above 0" if low == _TINY else f"at least {low:,}"
                 ceiling = "" if high == math.inf else f" and at most {high:,}"
                 raise InputError(f"{flag(name)} must be {floor}{ceiling}, not {settings[name]}")
+    for name, value in settings.items():
+        if isinstance(value, str) and "\0" in value:
+            raise InputError(f"{flag(name)} holds a NUL character")
     for group in config.groups().values():
         for field in fields(group):
             if get_origin(field.type) is Literal and settings[field.name] not in get_args(field.type):
@@ -56,16 +61,22 @@ def check(config: Config) -> None:
                 raise InputError(f"{flag(field.name)} must be one of {choices}, not {settings[field.name]!r}")
 
     augmentation, architecture, size = config.augmentation, config.architecture, config.preprocessing.image_size
-    data = config.data
+    data, objective = config.data, config.objective
     conflicts = {
         "--labelled and --unlabelled must be given together": bool(data.labelled) != bool(data.unlabelled),
         "give either --data-dir, or --labelled and --unlabelled": data.labelled and data.data_dir,
         "--truth needs --labelled and --unlabelled": data.truth and not data.labelled,
         "--num-base-classes may be None only with --labelled": data.num_base_classes is None and not data.labelled,
-        "--survey sets the clusters' sizes, so it cannot go with --class-prior": (
-            config.surveys and config.objective.class_prior
+        "--base-classes names a class twice": len(set(data.base_classes)) < len(data.base_classes),
+        "--num-base-classes must be the number of --base-classes": (
+            data.base_classes and data.num_base_classes not in (None, len(data.base_classes))
         ),
-        "--join-bursts needs --survey": config.objective.join_bursts and not config.surveys,
+        "--views 1 needs --target-epochs": augmentation.views == 1 and not objective.target_epochs,
+        "--target-epochs needs an encoder that trains, and equal classes, so neither --frozen-views nor --survey": (
+            objective.target_epochs and (architecture.frozen_views or config.surveys)
+        ),
+        "--target-epochs leaves no use for a queue; add --queue-size 0": objective.target_epochs
+        and objective.queue_size,
         "--tune-blocks and --encoder-lr-scale need an encoder that trains; add --recipe last-blocks": (
             architecture.frozen_views and (architecture.tune_blocks or config.schedule.encoder_lr_scale != 1)
         ),
@@ -75,8 +86,6 @@ def check(config: Config) -> None:
         f"--pad-prob and --rotate need --image-size {RESIDENT_SIZE} or less, without --treat-as-large; set them to 0": (
             not config.preprocessing.is_small and (augmentation.pad_prob or augmentation.rotate)
         ),
-        "--inter-class-weight and --intra-class-weight need the class experts": not architecture.class_experts
-        and (config.objective.inter_class_weight or config.objective.intra_class_weight),
         "--whiten needs --frozen-views; use --no-whiten": architecture.whiten and not architecture.frozen_views,
         "--optimiser muon needs an encoder that trains from scratch; use --optimiser sgd": (
             config.schedule.optimiser == "muon"

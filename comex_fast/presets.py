@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from comex_fast.config import Config
+from comex_fast.config import NAMES, Config
 from comex_fast.errors import InputError
 
 Settings = dict[str, Any]
@@ -35,6 +35,13 @@ _MINIATURE: Settings = {
     "warmup_epochs": 0,
     "batch_size": 128,
     "base_lr": 0.1,
+}
+_TINY_IMAGENET: Settings = {
+    "dataset": "tiny-imagenet",
+    "num_base_classes": 179,
+    "num_novel_classes": 21,
+    "image_size": 64,
+    "centre_crop": 1.0,
 }
 
 # Each is a change from the defaults in `config`, which are the paper's CIFAR recipe.
@@ -97,6 +104,7 @@ PRESETS: dict[str, Settings] = {
     "imagenet-b": _IMAGENET | {"imagenet_split": "b"},
     "imagenet-c": _IMAGENET | {"imagenet_split": "c"},
     "imagenet-mini": _IMAGENET | _MINIATURE,
+    "tiny-imagenet": _IMAGENET | _TINY_IMAGENET,
 }
 
 
@@ -109,7 +117,7 @@ _UNO_V2_IMAGENET = _UNO_V2 | {
     "small_area": (0.08, 0.5),
     "small_probs": (0.8, 0.2, 0.5, 0.0, 0.0),
 }
-_BEST: Settings = {"reg_weight": 0.1, "calibrate": True}
+_BEST: Settings = {"reg_weight": 0.1}
 _BEST_FROZEN = _BEST | {"whiten": True, "graph_start": True}
 # Starting from good clusters, small heads and half the epochs are enough.
 _BEST_FROZEN |= {"hidden_dim": 512, "proj_dim": 128, "epochs": 10}
@@ -117,18 +125,24 @@ _BEST_FROZEN |= {"hidden_dim": 512, "proj_dim": 128, "epochs": 10}
 _FINE_TUNE = _BEST_FROZEN | {"frozen_views": 0, "whiten": False}
 _FINE_TUNE |= {"batch_size": 64, "base_lr": 0.05, "encoder_lr_scale": 0.002}
 _IMAGENETS = ["imagenet-a", "imagenet-b", "imagenet-c"]
-_CIFARS = ["cifar10", "cifar100-20", "cifar100-50", "cifar100-70"]
+_CIFAR100S = ["cifar100-20", "cifar100-50", "cifar100-70"]
 # docs/fast.md says what each of these is worth.
 _FAST = _BEST | {"optimiser": "muon", "warmup_share": 0.1}
-_FAST_TINY = _FAST | {"encoder": "slimnet", "whiten_patches": True, "hidden_dim": 256, "proj_dim": 128}
-_FAST_TINY |= {"batch_size": 128, "base_lr": 0.05, "min_lr": 0.0025, "weight_decay": 5e-4}
-_FAST_SMALL = _FAST_TINY | {"min_area": 0.6, "pretrain_epochs": 4, "epochs": 18}
+_FAST |= {"batch_size": 256, "base_lr": 0.05, "min_lr": 0.001, "pretrain_weight_decay": 5e-4, "weight_decay": 5e-4}
+_FEW_CLASSES = _BEST | {"optimiser": "muon", "warmup_share": 0.1, "whiten_patches": True, "min_area": 0.6}
+_FEW_CLASSES |= {"hidden_dim": 256, "proj_dim": 128, "base_lr": 0.05, "min_lr": 0.0025, "weight_decay": 5e-4}
+_FAST_SMALL = _FEW_CLASSES | {"encoder": "slimnet", "batch_size": 128, "pretrain_epochs": 4, "epochs": 18}
 # Many more steps do better with less noise in each.
-_FAST_CIFAR = _FAST_SMALL | {"encoder": "smallnet", "epochs": 28, "batch_size": 256, "muon_lr": 0.05}
-_FAST_MINIATURE = _FAST_TINY | {"image_size": 48, "treat_as_large": False, "blur_prob": 0.0}
-_FAST_MINIATURE |= {"pretrain_epochs": 5, "epochs": 4}
-# 882 classes need the paper's encoder and heads.
-_FAST_IMAGENET = _FAST | {"start_size": 128, "pretrain_epochs": 30, "epochs": 20}
+_FAST_CIFAR10 = _FAST_SMALL | {"encoder": "smallnet", "epochs": 28, "batch_size": 256, "muon_lr": 0.05}
+_FAST |= {"target_epochs": 3, "views": 1, "queue_size": 0, "label_smoothing": 0.2, "base_share": 0.375}
+_FAST |= {"num_heads": 1, "overcluster_factor": 10, "hidden_dim": 512, "proj_dim": 128}
+_FAST |= {"pretrain_min_area": 0.6, "min_area": 0.35, "cutout": 0.3, "pad_prob": 0.0, "blur_prob": 0.0}
+_FAST_POOLED = _FAST | {"encoder": "poolnet"}
+_FAST_CIFAR100 = _FAST_POOLED | {"pretrain_epochs": 10, "epochs": 9}
+_FAST_MINIATURE = _FAST_POOLED | {"image_size": 32, "treat_as_large": False, "pretrain_epochs": 4, "epochs": 3}
+_FAST_TINY_IMAGENET = _FAST_POOLED | {"image_size": 48, "pretrain_epochs": 2, "epochs": 3}
+# 882 classes need the paper's encoder.
+_FAST_IMAGENET = _FAST | {"start_size": 128, "pretrain_epochs": 6, "epochs": 9}
 
 # What each recipe changes, for the presets that have it.
 RECIPES: dict[str, dict[str, Settings]] = {
@@ -142,18 +156,19 @@ RECIPES: dict[str, dict[str, Settings]] = {
         "cifar100-70": _UNO_V2_CIFAR,
     }
     | dict.fromkeys(_IMAGENETS, _UNO_V2_IMAGENET),
-    "fast": {"small": _FAST_SMALL, "imagenet-mini": _FAST_MINIATURE}
-    | dict.fromkeys(_CIFARS, _FAST_CIFAR)
+    "fast": {"small": _FAST_SMALL, "cifar10": _FAST_CIFAR10}
+    | {"imagenet-mini": _FAST_MINIATURE, "tiny-imagenet": _FAST_TINY_IMAGENET}
+    | dict.fromkeys(_CIFAR100S, _FAST_CIFAR100)
     | dict.fromkeys(_IMAGENETS, _FAST_IMAGENET),
     "last-blocks": {"frozen": _FINE_TUNE | {"tune_blocks": 2, "encoder_lr_scale": 0.01}},
     "fine-tune": {"frozen": _FINE_TUNE},
 }
 # What `labelled` changes in any preset.
-_PHOTOS: Settings = {"num_base_classes": None, "num_novel_classes": "auto", "survey": True, "calibrate": True}
+_PHOTOS: Settings = {"num_base_classes": None, "num_novel_classes": "auto", "survey": True}
 METHODS: dict[str, Settings] = {"comex": {}, "uno": {"batch_experts": False, "queue_size": 0}}
 
 
-def preset(name: str | None = None, *, recipe: str | None = None, method: str = "comex", **settings: Any) -> Config:
+def preset(name: str | None = None, *, recipe: str | None = None, method: str | None = None, **settings: Any) -> Config:
     """A preset's configuration, with any settings changed: `preset("cifar10", data_dir="data", epochs=20)`.
 
     Without a name it is frozen for `labelled` photos, small for a `data_dir`, and else digits.
@@ -162,24 +177,41 @@ def preset(name: str | None = None, *, recipe: str | None = None, method: str = 
     name = name or ("frozen" if has_photos else "small" if settings.get("data_dir") else "digits")
     if name not in PRESETS:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
-    recipe = recipe or PRESETS[name].get("recipe", "paper")
+    asked = {title for title, value in (("recipe", recipe), ("method", method)) if value}
+    recipe, method = recipe or PRESETS[name].get("recipe", "paper"), method or "comex"
     recipes = [title for title, presets in RECIPES.items() if name in presets]
     if recipe not in recipes:
         raise InputError(f"preset {name} has no --recipe {recipe}; choose from {', '.join(recipes)}")
     if method not in METHODS:
         raise InputError(f"there is no --method {method}; choose from {', '.join(METHODS)}")
-    names = {"preset": name, "recipe": recipe, "method": method}
-    defaults = PRESETS[name] | RECIPES[recipe][name] | METHODS[method] | (_PHOTOS if has_photos else {})
+
+    defaults = PRESETS[name] | RECIPES[recipe][name] | METHODS[method] | {"all_classes": True}
+    if has_photos:
+        defaults |= _PHOTOS
     if has_photos and defaults.get("frozen_views"):
         defaults["frozen_views"] = 1  # Encoding is most of such a run's time, and further views gain it little.
-    return Config().with_settings(**defaults | names | settings)
+    is_mixed = name == "frozen" and settings.get("labelled_share", 1) != 1
+    if (has_photos or is_mixed) and "method" not in asked:
+        defaults["labels_from"] = "survey"
+    if names := settings.get("base_classes"):
+        defaults["num_base_classes"] = len(names)
+    names = {"preset": name, "recipe": recipe, "method": method}
+    return Config().with_defaults(**defaults | names).marking(asked).with_settings(**settings)
 
 
-def as_begun(requested: Config, stored: Config) -> Config:
-    """The first release's `fast` recipe had SGD and other settings. A run that began with it goes on with them."""
-    is_same = requested.recipe == stored.recipe == "fast" and requested.preset == stored.preset
-    if not (is_same and stored.preset in _IMAGENETS and stored.schedule.optimiser == "sgd"):
-        return requested
-    asked, own = requested.settings(), stored.settings()
-    defaults = RECIPES["fast"][stored.preset] | {"warmup_epochs": _IMAGENET["warmup_epochs"]}
-    return requested.with_settings(**{name: own[name] for name, value in defaults.items() if asked[name] == value})
+def chosen_settings(config: Config) -> Settings:
+    """Those that were asked for by name, and any others that are not the preset's own, as in a Config built by hand."""
+    settings = config.settings()
+    chosen = {name: settings[name] for name in config.chosen - {*NAMES}}
+    method = {"method": config.method} if "method" in config.chosen or config.method != "comex" else {}
+    plain = preset(config.preset, recipe=config.recipe, **method, **chosen).settings()
+    return chosen | method | {name: value for name, value in settings.items() if value != plain[name]}
+
+
+def planned_again(config: Config, **settings: Any) -> Config:
+    """As if these settings had been asked for in the first place, with the defaults that follow from them."""
+    asked = chosen_settings(config) | settings
+    name = asked.pop("preset", config.preset)
+    if name == config.preset:
+        asked.setdefault("recipe", config.recipe)
+    return preset(name, **asked)

@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 
 # Workers that each use every core spin against each other. Torch reads this when it is first imported.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -101,4 +102,12 @@ def album(dinov2, tmp_path_factory):
     """known/, pile/ and a finished run/ on them, which tests must not change."""
     root = write_album(tmp_path_factory.mktemp("album"))
     comex_fast.train(album_config(root, dinov2, root / "run", truth=root / "pile", report=True))
+    return root
+
+
+@pytest.fixture
+def own_album(album, tmp_path):
+    """A copy of the album whose run knows its new place, so that a test may change all of it."""
+    root = shutil.copytree(album, tmp_path / "album")
+    comex_fast.evaluate(root / "run", labelled=root / "known", unlabelled=root / "pile", truth=root / "pile")
     return root

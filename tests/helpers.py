@@ -15,9 +15,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from comex_fast import preset
+from comex_fast.cli import main
 from comex_fast.config import flag
-from comex_fast.files import write_csv
-from comex_fast.jobs.parts import new_model, open_feed, read_task
+from comex_fast.csv_output import write_csv
+from comex_fast.jobs.opening import new_model, open_feed, read_task
 from comex_fast.machine.process import started
 from comex_fast.training.trainer import Trainer
 from comex_kernels.backends import HAS_TRITON
@@ -121,8 +122,10 @@ def write_album(root):
 
 
 def album_config(root, encoder, out, **settings):
-    small = {"image_size": 16, "hidden_dim": 32, "proj_dim": 16, "device": "cpu", "precision": "fp32", "report": False}
-    plain = {"jitter_prob": 0.0, "grey_prob": 0.0}  # Colour is all that tells these classes apart.
+    small = {"image_size": 16, "device": "cpu", "precision": "fp32", "report": False}
+    # Colour is all that tells these classes apart.
+    plain = {"jitter_prob": 0.0, "grey_prob": 0.0, "hidden_dim": 32, "proj_dim": 16}
+    plain = plain if settings.keys() & {"method", "labels_from", "recipe"} else {}
     folders = {"labelled": root / "known", "unlabelled": root / "pile", "encoder": encoder, "out": out}
     return preset(**small | plain | folders | settings)
 
@@ -164,3 +167,17 @@ def thawed(name, target):
         written = hashlib.sha256((root / "run/assignments.csv").read_bytes()).hexdigest()
         (root / "run/.assignments.csv.sha256").write_text(written)
     return root
+
+
+def more_photos(folder, first_seed, **counts):
+    """Of these colours, as `scene` makes them."""
+    colours = [colour for colour, count in counts.items() for _ in range(count)]
+    for seed, colour in enumerate(colours, first_seed):
+        (folder / colour).mkdir(parents=True, exist_ok=True)
+        picture = Image.blend(Image.new("RGB", (24, 24), colour), photo(seed, (24, 24)), 0.25)
+        picture.save(folder / colour / f"{seed}.png")
+    return folder
+
+
+def command(*words):
+    return main(list(map(str, words)))

@@ -101,7 +101,7 @@ def test_the_metrics_score_the_merge_that_the_user_gets(root):
     (root / "run/names.csv").write_text("cluster,name\nnovel-0,one\nnovel-1,one\n")
     metrics = report(root)
     assert metrics["unlabelled"]["new"] == metrics["task_aware"]["novel_train"] == pytest.approx(100 * 85 / 115)
-    assert metrics["mean_over_heads"]["task_aware"]["novel_train"] > 95
+    assert metrics["unlabelled_survey"]["new"] > 95
 
 
 def test_each_figure_says_what_it_covers(album, tmp_path):
@@ -111,7 +111,7 @@ def test_each_figure_says_what_it_covers(album, tmp_path):
     assert "all test" not in table
 
     metrics["unlabelled_kmeans"]["all"], metrics["kmeans"]["novel_train"] = 12.0, 34.0
-    header, _, row = write_summary([Row("default", [metrics], {})], tmp_path).splitlines()[:3]
+    header, _, row = write_summary([Row("default", {0: metrics}, {})], tmp_path).table.splitlines()[:3]
     cells = {title.strip(): cell.strip() for title, cell in zip(header.split("|"), row.split("|"), strict=True)}
     assert (cells["k-means: all"], cells["k-means: novel train"]) == ("12.0", "34.0") and "all" not in cells
 

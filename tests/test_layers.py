@@ -18,6 +18,7 @@ LAYERS = [
     "training",
     "inference",
     "evaluation",
+    "report",
     "review",
     "jobs",
 ]
@@ -27,7 +28,8 @@ MUST_NOT_IMPORT = {
     "method": "machine data features files",
     "inference": "training",
     "evaluation": "training",
-    "review": "training",
+    "report": "training",
+    "review": "training report",
 }
 
 
@@ -40,12 +42,12 @@ def imported(folder):
 
 
 def test_every_package_has_its_place():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == {*LAYERS, "results"}
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == {*LAYERS}
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_nothing_above_it(layer):
-    above = [*LAYERS[LAYERS.index(layer) + 1 :], "results", "api", "cli", *MUST_NOT_IMPORT.get(layer, "").split()]
+    above = [*LAYERS[LAYERS.index(layer) + 1 :], "api", "cli", *MUST_NOT_IMPORT.get(layer, "").split()]
     forbidden = ("bench", *(f"comex_fast.{name}" for name in above))
     assert [name for name in imported(PACKAGE / layer) if name.startswith(forbidden)] == []
 

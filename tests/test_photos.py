@@ -42,6 +42,7 @@ def test_it_finds_unequal_new_classes_and_labels_the_known_images(album):
     assert metrics["unlabelled"] == {"all": 100, "old": 100, "new": 100} and metrics["task_agnostic"]["base"] == 100
     assert metrics["novel_classes"] == description["settings"]["num_novel_classes"] == 3
     assert description["requested"] == {"num_base_classes": None, "num_novel_classes": "auto"}
+    assert not list(album.glob("run/*.pt")) and not (album / "run/pretrained.safetensors").exists()
 
 
 def stripes(angle, rng):
@@ -70,7 +71,7 @@ def test_classes_that_no_colour_separates_are_found_only_with_an_encoder_that_se
                 stripes(number * np.pi / 4, rng).save(tmp_path / folder / f"{number}/{rng.integers(10**9)}.png")
 
     def accuracy(encoder, out):
-        settings = {"truth": tmp_path / "pile", "image_size": 32, "flip_prob": 0.0, "num_novel_classes": 2}
+        settings = {"truth": tmp_path / "pile", "image_size": 32, "num_novel_classes": 2}
         config = album_config(tmp_path, "unused", tmp_path / out, **settings)
         return comex_fast.train(config, encoder=encoder)["unlabelled"]["all"]
 
@@ -120,11 +121,6 @@ def test_joining_copies_of_photos_brings_the_count_within_two(album, dinov2, tmp
     joined = comex_fast.train(album_config(album, dinov2, tmp_path / "run", unlabelled=pile, truth=pile))
     assert abs(joined["novel_classes"] - 3) <= 2
     assert joined["unlabelled"]["all"] == joined["unlabelled_survey"]["all"] == 100
-
-
-def test_the_flag_for_bursts_is_still_taken(album, dinov2, tmp_path):
-    comex_fast.train(album_config(album, dinov2, tmp_path, unlabelled=album / "pile/café", join_bursts=True))
-    assert answers_by_folder(tmp_path) == {"café": {("café", "base"): 8}}
 
 
 def test_an_image_of_no_class_is_not_trained_on_and_gets_no_label(album, dinov2, tmp_path, monkeypatch, caplog):

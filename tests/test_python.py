@@ -98,7 +98,7 @@ def test_an_extra_loss_is_added_to_each_step_of_discovery(tmp_path):
 
     train(tmp_path / "plain")
     train(tmp_path / "constant", extra_loss=constant)
-    assert shapes == [[[2, 32, 512], [2, 2, 32, 5], [17]]] * 8
+    assert shapes == [[[2, 32, 512], [2, 2, 32, 5], [17], [32], [], [2, 2, 32, 8]]] * 8
     assert discovery_losses("constant") == pytest.approx(discovery_losses("plain") + 10)
     assert_same_weights(tmp_path / "plain", tmp_path / "constant")
     with pytest.raises(InputError, match="holds a run with an extra loss"):

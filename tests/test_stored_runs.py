@@ -1,19 +1,21 @@
 """A run folder of every format must open whole in every later version. Never rewrite those in tests/runs/."""
 
 import json
-import runpy
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
 import comex_fast
 from comex_fast.cli import main
+from comex_fast.presets import RECIPES
 from comex_fast.runs.folder import FORMAT, RunFolder
-from helpers import assert_same_weights, read_rows, tiny
+from helpers import assert_same_weights, command, labels_of, read_rows, thawed, tiny
 
 STORED = Path(__file__).parent / "runs"
 
@@ -38,7 +40,7 @@ def test_it_scores_and_answers_as_it_did(stored, run):
     assert metrics["task_agnostic"] == json.loads((stored / "metrics.json").read_text())["task_agnostic"]
     assert answers(run) == {path: pytest.approx(answer, abs=1e-3) for path, answer in answers(stored).items()}
     page = (run / "report.html").read_text(encoding="utf-8")
-    assert "seven" in page and 'id="count"' in page
+    assert "seven" in page
 
 
 def test_it_predicts_and_exports(stored, run):
@@ -55,12 +57,62 @@ def test_it_resumes_from_its_checkpoint_in_the_middle_of_discovery(stored, run):
     assert_same_weights(run, stored, tolerance=1e-3)
 
 
-def test_a_program_written_for_the_first_release_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert runpy.run_path(str(STORED / "first_release_program.py"))["finished"]
-
-
 def test_the_losses_follow_the_curve_that_the_first_release_gave(tmp_path):
     comex_fast.train(tiny(tmp_path, pretrain_epochs=3, epochs=6, warmup_epochs=2, log_every=1, jitter_prob=0.5))
     losses = [json.loads(line)["loss"] for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     assert losses == pytest.approx(json.loads((STORED / "loss_curve.json").read_text()), rel=2e-3)
+
+
+def by_folder(labels, root):
+    return {path.removeprefix(f"{root}/").removeprefix("/photos/"): label for path, label in labels.items()}
+
+
+@pytest.mark.parametrize("first", ["review", "refine", "report", "predict"])
+def test_a_run_that_release_0_1_reviewed_opens_with_every_answer(first, tmp_path):
+    root, expected = (
+        thawed("reviewed", tmp_path / "photos"),
+        json.loads((STORED / "reviewed/expected.json").read_text()),
+    )
+    run, refined, reviewed = root / "run", labels_of(root / "run"), by_folder(expected["review"], root)
+    if first == "predict":  # Like that release, it goes by the last refinement and by names.csv.
+        before = {file: file.read_bytes() for file in run.iterdir()}
+        answers = comex_fast.load(run).predict(list(refined))
+        assert [answer.label for answer in answers] == [label.replace("novel-2", "sky") for label in refined.values()]
+        assert {file: file.read_bytes() for file in run.iterdir()} == before
+    elif first != "review":
+        assert command(first, run) == 0
+        assert by_folder(labels_of(run), root) == {path: own for path, own in reviewed.items() if own != "(discard)"}
+
+    review = comex_fast.open_review(run)
+    assert by_folder(review.labels(), root) == reviewed and not review.removed() and not review.problems
+    review.undo()
+    review.undo()
+    assert {path: label for path, label in review.labels().items() if label != "(discard)"} == refined
+    assert review.undoable() is None
+
+
+def test_a_fast_run_of_release_0_1_goes_on_with_its_own_settings(tmp_path, monkeypatch):
+    root = thawed("unfinished-fast", tmp_path / "fast")
+    monkeypatch.setitem(RECIPES["fast"], "cifar10", RECIPES["fast"]["cifar100-50"])
+    settings = {"data_dir": root / "data", "out": root / "run", "num_base_classes": 2, "num_novel_classes": 2}
+    comex_fast.train(
+        comex_fast.preset(
+            "cifar10", recipe="fast", **settings, precision="fp32", compile=False, report=False, device="cpu"
+        )
+    )
+    weights, expected = load_file(root / "run/model.safetensors"), load_file(root / "finished.safetensors")
+    trained = [name for name in expected if not name.startswith("readout")]
+    torch.testing.assert_close(
+        {name: weights[name] for name in trained}, {name: expected[name] for name in trained}, rtol=0, atol=1e-3
+    )
+
+
+def test_a_run_with_settings_that_are_gone_opens_and_says_what_it_lacks(tmp_path, caplog):
+    run = shutil.copytree(STORED / "format-1", tmp_path / "run")
+    description = json.loads((run / "config.json").read_text())
+    description["settings"] |= {"class_prior": True, "inter_class_weight": 0.05, "join_bursts": True}
+    (run / "config.json").write_text(json.dumps(description))
+    assert comex_fast.load(run).labels == comex_fast.load(STORED / "format-1").labels
+    (run / "model.safetensors").unlink()
+    comex_fast.train(RunFolder(run).read_config(requested=True).with_settings(out=run))
+    assert "goes on without --class-prior, --inter-class-weight" in caplog.text

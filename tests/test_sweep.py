@@ -90,8 +90,11 @@ def test_the_ablation_is_the_papers_nine_rows():
 
 
 def test_published_figures_stand_beside_ours_only_for_the_papers_presets(tmp_path):
-    metrics = {name: {} for name in PROTOCOLS} | {"task_aware": {"novel_train": 50.0}}
-    assert "50.0 (92.6)" in write_summary(
-        [Row("default", [metrics], published(preset("cifar10", method="uno"), "default"))], tmp_path
+    metrics = {name: {} for name in PROTOCOLS} | {"task_aware": {"novel_train": 50.0}} | preset().made_by
+    assert (
+        "50.0 (92.6)"
+        in write_summary(
+            [Row("default", {0: metrics}, published(preset("cifar10", method="uno"), "default"))], tmp_path
+        ).table
     )
     assert published(preset("small"), "default") == {}

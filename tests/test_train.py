@@ -63,7 +63,7 @@ def test_the_run_folder(tmp_path, caplog):
 
     description = read(out / "config.json")
     assert [description[key] for key in ("format", "device", "backend", "loader", "precision")] == [
-        1,
+        2,
         "cpu",
         "torch",
         "torch",
@@ -83,7 +83,7 @@ def test_the_run_folder(tmp_path, caplog):
         ("novel-1", "novel"),
     }
     assert metrics["skipped_files"] == 1 and "broken.jpg" in (out / "skipped.csv").read_text()
-    assert "1 unreadable files were skipped" in caplog.text
+    assert "1 files were skipped" in caplog.text
 
     last = json.loads((out / "log.jsonl").read_text().splitlines()[-1])
     assert (last["phase"], last["epoch"], last["head_losses"]) == (
@@ -173,7 +173,7 @@ def test_estimate_projects_the_run_and_writes_nothing(tmp_path, capsys, monkeypa
     monkeypatch.setattr("comex_fast.jobs.estimate._MOST_STEPS", 5)
     assert main(["train", *tiny_flags(tmp_path / "run"), "--estimate"]) == 0
     printed = capsys.readouterr().out
-    assert "discovery, 2 epochs at 8 px" in printed and "Limited by" in printed and "Projected length" in printed
+    assert "discovery, 2 epochs at 8 px" in printed and "Limited by" in printed and "PFLOP" in printed
     assert not (tmp_path / "run").exists()
 
 

@@ -11,21 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from comex_fast.bars import chore
 from comex_fast.data.crops import Crops, pixel_boxes
 from comex_fast.data.decoders import Decoder
 from comex_fast.data.file_reader import FileReader
 from comex_fast.data.loader import DecodingLoader, upload
+from comex_fast.data.mending import JPEG_START, PNG_START
 from comex_fast.data.prefetch import prefetched
 from comex_fast.data.probing import Kind, complete_format
 from comex_fast.data.torch_loader import cut_views
 from comex_fast.data.turns import waiting
+from comex_fast.progress_bars import with_progress
 from comex_kernels import Backend, resized_crops
 
 logger = logging.getLogger(__name__)
 # About two batches of ImageNet, or ten photos from a phone.
 _PIXELS_AT_ONCE = 128_000_000
 _KEPT_AT_ONCE = 256
+_FIRST_BYTES = {"JPEG": JPEG_START[0], "PNG": PNG_START[0]}
 
 
 class BatchLoader(DecodingLoader[Tensor]):
@@ -66,7 +68,9 @@ class BatchLoader(DecodingLoader[Tensor]):
             return []
 
         chunks = [rows[start : start + _KEPT_AT_ONCE] for start in range(0, len(rows), _KEPT_AT_ONCE)]
-        for _ in chore(prefetched(fill, chunks, self.prefetch, self.device), "decoding", len(chunks), unit="batch"):
+        for _ in with_progress(
+            prefetched(fill, chunks, self.prefetch, self.device), "decoding", len(chunks), unit="batch"
+        ):
             pass
 
     def _parts(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -117,10 +121,14 @@ class BatchLoader(DecodingLoader[Tensor]):
 
     def _read_files(self, rows: list[int]) -> dict[int, np.ndarray]:
         """The bytes of those files that are there, whole, and in one of the decoder's formats. Pillow gets the rest."""
-        contents = self.reader.read([self.images.paths[row] for row in rows])
+        if pack := self.images.pack:  # Its pictures were found whole as they were packed.
+            contents = zip(rows, pack.contents(self.images.pack_rows[rows]), strict=True)
+            starts = [_FIRST_BYTES[name] for name in self.decoder.formats]
+            return {row: content for row, content in contents if content[0] in starts}
+        read = self.reader.read([self.images.paths[row] for row in rows])
         return {
             row: content
-            for row, content in zip(rows, contents, strict=True)
+            for row, content in zip(rows, read, strict=True)
             if content is not None and complete_format(content) in self.decoder.formats
         }
 

@@ -27,14 +27,17 @@ def draw_colours(rng: np.random.Generator, views: int, pictures: int, recipe: Au
 
     strengths = np.array(recipe.jitter)
     changes = rng.uniform(-np.minimum(strengths, 1), strengths, (count, 4)) * chance(recipe.jitter_prob)[:, None]
-    return pack_colours(
+    colours = pack_colours(
         changes,
         turns=rng.random((count, 4)).argsort(1),
         grey=chance(recipe.grey_prob),
         solarise_from=np.where(chance(recipe.solarise_prob), rng.random(count), 2.0),
         equalise=chance(recipe.equalise_prob),
         sigma=np.where(chance(recipe.blur_prob), rng.uniform(*_BLUR_SIGMAS, count), 0.0),
-    ).reshape(views, pictures, -1)
+    )
+    if recipe.cutout:  # The blank square's centre follows.
+        colours = np.concatenate([colours, rng.random((count, 2), np.float32)], 1)
+    return colours.reshape(views, pictures, -1)
 
 
 class Colour(nn.Module):
@@ -54,7 +57,16 @@ class Colour(nn.Module):
         grain = recipe.noise * torch.randn(crops[:, 0].shape, device=device) if recipe.noise else None
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
         mean, std = self.preprocessing.mean, self.preprocessing.std
-        return self.op(crops, colours, mean, std, grain, shares=shares, dtype=dtype)
+        own = colours[:, :-2].contiguous() if recipe.cutout else colours
+        images = self.op(crops, own, mean, std, grain, shares=shares, dtype=dtype)
+        return _cut_out(images, colours[:, -2:], recipe.cutout) if recipe.cutout else images
+
+
+def _cut_out(images: Tensor, centres: Tensor, side: float) -> Tensor:
+    """Cutout (DeVries and Taylor 2017). The centres [n, 2] and the side are shares of the image's side."""
+    pixels = (torch.arange(images.shape[-1], device=images.device) + 0.5) / images.shape[-1]
+    rows, columns = ((pixels - centres[:, :, None]).abs() < side / 2).unbind(1)
+    return images * ~(rows[:, None, :, None] & columns[:, None, None, :])
 
 
 def standardise(crops: Tensor, preprocessing: Preprocessing) -> Tensor:

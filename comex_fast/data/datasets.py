@@ -2,8 +2,9 @@
 
 import os
 import threading
+import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -13,18 +14,20 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 from torchvision.transforms.v2.functional import to_pil_image
 
-from comex_fast.bars import chore
 from comex_fast.data.images import Images, pixel_digest
 from comex_fast.data.index import index_files
 from comex_fast.data.pictures import upright_rgb
 from comex_fast.data.probing import Kind
 from comex_fast.errors import InputError
+from comex_fast.progress_bars import with_progress
 
 Picture = Image.Image | Tensor | np.ndarray | str | os.PathLike[str]
+_PICTURE_KEYS, _LABEL_KEYS = ("image", "img", "picture", "path"), ("label", "labels", "fine_label")
 
 
 class Datasets(NamedTuple):
@@ -53,8 +56,16 @@ def as_image(picture: Any) -> Image.Image:
     return to_pil_image(picture)
 
 
+def as_many(pictures: Any) -> Any:
+    """One picture as a list of it, and anything else as it is."""
+    is_one_array = isinstance(pictures, Tensor | np.ndarray) and pictures.ndim < 4
+    return [pictures] if is_one_array or isinstance(pictures, Image.Image | str | os.PathLike) else pictures
+
+
 def read_dataset(dataset: Any, title: str, cache_dir: Path) -> tuple[Images, list[Any]]:
-    """Its pictures, and each one's label or None. An item is a picture, or a tuple that starts with both."""
+    """Its pictures, and each one's label or None. An item is a picture, or a tuple that starts with both, or a dict."""
+    if isinstance(dataset, Mapping):
+        raise InputError(f"{title} is a dict; pass a list of pictures, or of (picture, label) as list(zip(...)) gives")
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(f"{title} must be a list, or a Dataset with a length, not {type(dataset).__name__}")
     if _is_only_files(dataset):
@@ -69,7 +80,7 @@ def read_dataset(dataset: Any, title: str, cache_dir: Path) -> tuple[Images, lis
 
     paths, labels, file_rows = [], [], []
     sizes, digests = np.zeros((count, 2), np.int32), np.zeros(count, np.int64)
-    for row in chore(range(count), "indexing", unit="img"):
+    for row in with_progress(range(count), "indexing", unit="img"):
         picture, label = _split(dataset[row])
         labels.append(label)
         if isinstance(picture, str | os.PathLike):
@@ -90,8 +101,8 @@ def read_dataset(dataset: Any, title: str, cache_dir: Path) -> tuple[Images, lis
     return Images(paths, sizes, kinds, digests, fetches=list(fetches)), labels
 
 
-def read_labelled_dataset(dataset: Any, cache_dir: Path) -> dict[str, Images]:
-    """Each class's pictures, with the classes in the order of their labels."""
+def read_labelled_dataset(dataset: Any, cache_dir: Path) -> tuple[dict[str, Images], list[str]]:
+    """Each class's pictures, with the classes in the order of their labels, and all paths in the Dataset's order."""
     images, labels = read_dataset(dataset, "labelled", cache_dir)
     rows_of: dict[int | str, list[int]] = defaultdict(list)
     for row, label in enumerate(labels):
@@ -99,16 +110,28 @@ def read_labelled_dataset(dataset: Any, cache_dir: Path) -> dict[str, Images]:
     if not rows_of:
         raise InputError("labelled is empty")
     ordered = sorted(rows_of, key=lambda label: (isinstance(label, str), label))
-    classes = {class_name(label, dataset): images.take(np.array(rows_of[label])) for label in ordered}
+    names = own_class_names(dataset)
+    classes = {class_name(label, names): images.take(np.array(rows_of[label])) for label in ordered}
     if len(classes) < len(ordered):
         raise InputError("two of labelled's classes have one name")
-    return classes
+    return classes, images.paths
 
 
-def class_name(label: Any, dataset: Any) -> str:
-    """A number takes its name from the Dataset's `classes`, if it has them, as torchvision's do."""
-    label, names = _checked_label(label, "truth"), getattr(dataset, "classes", ())
-    return str(names[label] if isinstance(label, int) and label < len(names) else label)
+def own_class_names(dataset: Any) -> dict[int, str]:
+    """By number, as torchvision's and Hugging Face's Datasets have them, also behind a `Subset`."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    if numbers := getattr(dataset, "class_to_idx", None):
+        return {number: str(name) for name, number in numbers.items()}
+    features = getattr(dataset, "features", None)
+    columns = [features[key] for key in _LABEL_KEYS if key in features] if isinstance(features, Mapping) else []
+    names = getattr(columns[0], "names", ()) if columns else getattr(dataset, "classes", ())
+    return dict(enumerate(map(str, names)))
+
+
+def class_name(label: Any, names: dict[int, str]) -> str:
+    label = _checked_label(label, "truth")
+    return names.get(label, str(label)) if isinstance(label, int) else unicodedata.normalize("NFC", label)
 
 
 def _checked_label(label: Any, where: str) -> int | str:
@@ -122,6 +145,10 @@ def _checked_label(label: Any, where: str) -> int | str:
 
 
 def _split(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        if not (keys := [key for key in _PICTURE_KEYS if key in item]):
+            raise InputError(f"a row that is a dict needs its picture under one of {', '.join(_PICTURE_KEYS)}")
+        return item[keys[0]], next((item[key] for key in _LABEL_KEYS if key in item), None)
     if isinstance(item, tuple | list) and item:
         return item[0], item[1] if len(item) > 1 else None
     return item, None

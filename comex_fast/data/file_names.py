@@ -1,4 +1,8 @@
-"""What the name of a file or folder says about it."""
+"""What the name of a file or folder says about it, and how names are stored."""
+
+import os
+
+import numpy as np
 
 _PICTURES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
@@ -33,3 +37,11 @@ def is_listed_file(name: str) -> bool:
 def is_listed_folder(name: str) -> bool:
     """False for the bins, snapshots and thumbnails that systems, archivers and notebooks leave behind."""
     return not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS
+
+
+def pack_names(names: list[str]) -> np.ndarray:
+    return np.frombuffer(os.fsencode("".join(name + "\0" for name in names)), np.uint8)
+
+
+def unpack_names(packed: np.ndarray) -> list[str]:
+    return os.fsdecode(packed.tobytes()).split("\0")[:-1]

@@ -1,14 +1,15 @@
-"""A numbered collection of pictures, in files or in memory."""
+"""A numbered collection of pictures, in files, in a pack or in memory."""
 
 import os
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 from PIL import Image
 
-from comex_fast.data.pictures import read_picture, upright_rgb
+from comex_fast.data.pack import Pack
+from comex_fast.data.pictures import read_picture, upright_rgb, why_unreadable
 from comex_fast.data.probing import Kind, digest_of, file_digest
 
 Fetch = Callable[[], Image.Image]
@@ -30,6 +31,15 @@ class Images:
     """[n, height, width, 3] uint8, for a data set that is one array."""
     fetches: list[Fetch | None] | None = None
     """How to get each picture that the caller holds. A file has None."""
+    pack: Pack | None = None
+    pack_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """[n] with a `pack`: each picture's row in it."""
+
+    @classmethod
+    def in_pack(cls, pack: Pack, start: int, stop: int) -> Self:
+        records = pack.records[start:stop]
+        facts = records["size"], records["kind"].astype(np.int32), records["digest"]
+        return cls(pack.names[start:stop], *facts, pack=pack, pack_rows=np.arange(start, stop))
 
     @classmethod
     def in_memory(cls, names: list[str], pixels: np.ndarray) -> Self:
@@ -57,6 +67,8 @@ class Images:
             np.concatenate([part.digests for part in parts]),
             np.concatenate(pixels) if pixels else None,
             fetches,
+            parts[0].pack,
+            np.concatenate([part.pack_rows for part in parts]),
         )
 
     def __len__(self) -> int:
@@ -70,6 +82,8 @@ class Images:
             self.digests[rows],
             None if self.pixels is None else self.pixels[rows],
             None if self.fetches is None else [self.fetches[row] for row in rows.tolist()],
+            self.pack,
+            self.pack_rows[rows] if self.pack else self.pack_rows,
         )
 
     def leaving_out(self, pictures: Collection[Named]) -> Self:
@@ -91,7 +105,7 @@ class Images:
         return self.file_name(row), int(self.digests[row])
 
     def is_file(self, row: int) -> bool:
-        return self.pixels is None and not (self.fetches and self.fetches[row])
+        return self.pixels is None and not self.pack and not (self.fetches and self.fetches[row])
 
     def has_changed(self, row: int) -> bool:
         """Whether its file is no longer the one that was indexed."""
@@ -106,7 +120,16 @@ class Images:
             return upright_rgb(Image.fromarray(self.pixels[row]), least)
         if self.fetches and (fetch := self.fetches[row]):
             return upright_rgb(fetch(), least)
-        return read_picture(self.paths[row], least)
+        if self.pack and self.pack.pixels is not None:
+            self.pack.check(self.pack_rows[[row]])
+            return upright_rgb(Image.fromarray(self.pack.pixels[self.pack_rows[row]]), least)
+        return read_picture(self.paths[row], least, self._packed_bytes(row))
+
+    def why_unreadable(self, row: int) -> str:
+        return why_unreadable(self.paths[row], self._packed_bytes(row))
+
+    def _packed_bytes(self, row: int) -> bytes | None:
+        return self.pack.contents(self.pack_rows[[row]])[0].tobytes() if self.pack else None
 
 
 def pixel_digest(pixels: np.ndarray) -> int:

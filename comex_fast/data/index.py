@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +12,19 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from comex_fast.bars import chore
-from comex_fast.data.file_names import is_listed_file, is_listed_folder
+from comex_fast.cache_folder import make_private
+from comex_fast.data.file_names import is_listed_file, is_listed_folder, pack_names, unpack_names
 from comex_fast.data.images import Images
 from comex_fast.data.probing import Kind, file_digest, probe
-from comex_fast.files import write_cache
+from comex_fast.errors import InputError
+from comex_fast.files import replacing
+from comex_fast.progress_bars import with_progress
 
+NO_CLASS_FOLDER = "it lies in no class folder"
 _READING_THREADS = 8
+_DEEPEST = 100
+_RUN_MARKS = {"config.json", "images.safetensors"}
+_RUN_FILES = re.compile(r".*\.(safetensors|pt|cp|onnx|sqlite|jsonl|html)|tensorboard|wandb")
 # A file's record: four numbers that change when it does, and then what reading it showed.
 _STAMP, _SIZE, _KIND, _DIGEST, _COLUMNS = slice(0, 4), slice(4, 6), 6, 7, 8
 
@@ -27,31 +34,69 @@ def walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
 
     A folder that cannot be read comes last, as if it were a file, so that it is reported with the damaged ones.
     """
-    seen, refusals = set(), list[OSError]()
-    for parent, folders, names in os.walk(folder, onerror=refusals.append, followlinks=True):
+    seen, refused, waiting = set(), [], [(os.fspath(folder), 0)]
+    while waiting:  # os.walk recurses, which fails on deep folders.
+        parent, depth = waiting.pop()
         if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(filter(is_listed_folder, folders))
-        yield parent, [parent + os.sep + name for name in sorted(filter(is_listed_file, names))]
-    if refusals:
-        yield str(folder), [os.fspath(error.filename) for error in refusals]
+        if depth > _DEEPEST:
+            raise InputError(f"{folder} has folders nested over {_DEEPEST} deep; does something copy it into itself?")
+        try:
+            folders, names = _entries(parent)
+        except OSError:
+            refused.append(parent)
+            continue
+        waiting += [(parent + os.sep + name, depth + 1) for name in reversed(folders)]
+        yield parent, [parent + os.sep + name for name in names]
+    if refused:
+        yield str(folder), refused
+
+
+def _entries(folder: str | Path) -> tuple[list[str], list[str]]:
+    """The names of its listed folders and files, each in order. What a run has written there is never input."""
+    with os.scandir(folder) as found:
+        is_folder = {entry.name: _is_folder(entry) for entry in found}
+    own = _RUN_FILES if is_folder.keys() >= _RUN_MARKS else None
+    names = sorted(name for name in is_folder if not (own and own.fullmatch(name)))
+    folders = [name for name in names if is_folder[name] and is_listed_folder(name)]
+    return folders, [name for name in names if not is_folder[name] and is_listed_file(name)]
+
+
+def _is_folder(entry: os.DirEntry) -> bool:
+    with suppress(OSError):  # A link may lead in a ring.
+        return entry.is_dir()
+    return False
 
 
 def class_folders(folder: Path) -> list[str]:
-    if not folder.is_dir():
-        return []
-    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and is_listed_folder(entry.name))
+    return [name for name in _entries(folder)[0] if not _is_only_a_run(folder / name)] if folder.is_dir() else []
+
+
+def _is_only_a_run(folder: Path) -> bool:
+    return all(os.path.exists(folder / name) for name in _RUN_MARKS) and _entries(folder) == ([], [])  # noqa: PTH110
+
+
+def list_files(folder: Path) -> list[str]:
+    """The absolute path of every listed file under `folder`."""
+    return [path for _, paths in walk(folder.absolute()) for path in paths]
+
+
+def loose_files(folder: Path) -> list[str]:
+    """The absolute paths of the listed files that lie beside its class folders."""
+    return [str(folder.absolute() / name) for name in _entries(folder)[1]]
 
 
 def index_folder(folder: Path, cache_dir: Path) -> Images:
     """Every picture under `folder`, damaged ones included."""
-    return index_files([path for _, paths in walk(folder.absolute()) for path in paths], cache_dir)
+    return index_files(list_files(folder), cache_dir)
 
 
 def index_files(paths: Sequence[str], cache_dir: Path) -> Images:
     """These absolute paths, in their order."""
+    with suppress(OSError):  # Without a writable cache, the next run is only slower.
+        make_private(cache_dir)
+        index_place(cache_dir).mkdir(0o700, exist_ok=True)
     rows_in: dict[str, list[int]] = defaultdict(list)
     for row, path in enumerate(paths):
         rows_in[path.rpartition(os.sep)[0]].append(row)
@@ -80,7 +125,7 @@ def _records(paths: list[str], cache: Path) -> np.ndarray:
     if stale := np.flatnonzero(has_changed | (records[:, _KIND] == Kind.DAMAGED)).tolist():
         with ThreadPoolExecutor(_READING_THREADS) as pool:
             examined = pool.map(_examine, [paths[row] for row in stale])
-            records[stale, _SIZE.start :] = list(chore(examined, "indexing", len(stale), unit="img"))
+            records[stale, _SIZE.start :] = list(with_progress(examined, "indexing", len(stale), unit="img"))
     if not np.array_equal(records, before):
         others = [path for path in place_of.keys() - set(paths) if os.path.lexists(path)]
         _write_cache(cache, paths + others, np.concatenate([records, stored[[place_of[path] for path in others]]]))
@@ -113,12 +158,5 @@ def _read_cache(cache: Path) -> tuple[list[str], np.ndarray]:
 
 
 def _write_cache(cache: Path, paths: list[str], records: np.ndarray) -> None:
-    write_cache(cache, safetensors.numpy.save({"paths": pack_names(paths), "records": records}))
-
-
-def pack_names(names: list[str]) -> np.ndarray:
-    return np.frombuffer(os.fsencode("".join(name + "\0" for name in names)), np.uint8)
-
-
-def unpack_names(packed: np.ndarray) -> list[str]:
-    return os.fsdecode(packed.tobytes()).split("\0")[:-1]
+    with suppress(OSError), replacing(cache, durable=False) as file:
+        file.write(safetensors.numpy.save({"paths": pack_names(paths), "records": records}))

@@ -3,18 +3,18 @@
 import logging
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
 
-from comex_fast.bars import chore
-from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, one_spelling, read_table
-from comex_fast.data.file_names import is_listed_file
+from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, one_spelling, read_table, same_name
 from comex_fast.data.images import Images
 from comex_fast.data.index import class_folders, index_files, index_folder
 from comex_fast.data.probing import Kind
 from comex_fast.errors import InputError, some_of
+from comex_fast.progress_bars import with_progress
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +53,39 @@ def _from_folders(root: Path, option: str, cache_dir: Path) -> dict[str, Images]
     names = class_folders(root)
     if not names:
         raise InputError(f"{option} {root} has no class folders; put each class's images in {root / '<class>'}")
-    if loose := sorted(entry.name for entry in os.scandir(root) if is_listed_file(entry.name) and entry.is_file()):
-        logger.warning("Files in %s are in no class folder, so they are left out: %s", root, some_of(loose))
-    return {name: index_folder(root / name, cache_dir) for name in chore(names, "indexing", unit="class")}
+    classes = defaultdict(list)  # macOS spells accents apart from their letters, and other systems do not.
+    for name in with_progress(names, "indexing", unit="class"):
+        classes[normalize("NFC", name)].append((name, index_folder(root / name, cache_dir)))
+    return {
+        folders[0][0] if len(folders) == 1 else name: Images.join([images for _, images in folders])
+        for name, folders in classes.items()
+    }
+
+
+def named_classes(wanted: Sequence[str], names: list[str], place: str) -> list[str]:
+    """Those of `names` that --base-classes means, in their own order."""
+    by_spelling = {same_name(name): name for name in names}
+    meant = [name if name in names else by_spelling.get(same_name(name)) for name in wanted]
+    if unknown := [name for name, own in zip(wanted, meant, strict=True) if own is None]:
+        raise InputError(f"--base-classes: {place} has no class {some_of(unknown)}. It has {some_of(names)}")
+    if len(set(meant)) < len(meant):
+        raise InputError("--base-classes names a class twice")
+    return [name for name in names if name in meant]
+
+
+def listed_files(table: Path) -> list[str]:
+    """The absolute path of each file that a CSV file lists, once."""
+    files = (_file(table, cell, f"{table}, line {line}") for line, (cell,) in read_table(table, PATH_COLUMN))
+    return list({path.resolve(): str(path.parent.resolve() / path.name) for path in files}.values())
+
+
+def _file(table: Path, cell: str, where: str) -> Path:
+    # macOS spells a file's accents apart from their letters, and a spreadsheet may not.
+    written = cell.replace("\\", "/")
+    paths = [table.parent / name for name in (written, normalize("NFC", written), normalize("NFD", written))]
+    if (path := next(filter(os.path.isfile, paths), None)) is None:
+        raise InputError(f"{where}: there is no file {paths[0]}. Relative paths start at the CSV file's folder")
+    return path
 
 
 def _from_table(table: Path) -> dict[str, list[str]]:
@@ -66,14 +96,7 @@ def _from_table(table: Path) -> dict[str, list[str]]:
         where = f"{table}, line {line}"
         if not (cell and label):
             raise InputError(f"{where} has no {'label' if cell else 'path'}; fill it in or delete the row")
-        if "\n" in label:
-            raise InputError(f"{where}: the label runs over several lines; is a closing quote missing?")
-        label = one_spelling(label, spellings, where)
-        # macOS spells a file's accents apart from their letters, and a spreadsheet may not.
-        written = cell.replace("\\", "/")
-        paths = [table.parent / name for name in (written, normalize("NFC", written), normalize("NFD", written))]
-        if (path := next(filter(os.path.isfile, paths), None)) is None:
-            raise InputError(f"{where}: there is no file {paths[0]}. Relative paths start at the CSV file's folder")
+        label, path = one_spelling(label, spellings, where), _file(table, cell, where)
         earlier_line, earlier_label = first_seen.setdefault(path.resolve(), (line, label))
         if earlier_label != label:
             raise InputError(f"{where} labels {cell} {label!r}, and line {earlier_line} labels it {earlier_label!r}")

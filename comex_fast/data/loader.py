@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from comex_fast.config import Preprocessing
 from comex_fast.data.crops import Crops
 from comex_fast.data.images import Images
 from comex_fast.data.pictures import Unreadable, least_side, reduction
+from comex_fast.errors import InputError
 
 logger = logging.getLogger(__name__)
 Decoded = TypeVar("Decoded")
@@ -24,7 +26,7 @@ class Loader(ABC):
     sizes: np.ndarray
     """[n, 2]: the width and height that crops are drawn for."""
     damaged: set[int]
-    """Rows that turned out unreadable. They load as plain grey."""
+    """Rows whose unchanged files turned out unreadable. They load as plain grey."""
     prefetch: int
     """How many calls of `load` should run at once, in background threads."""
 
@@ -35,6 +37,10 @@ class Loader(ABC):
     @abstractmethod
     def keep(self, rows: np.ndarray) -> None:
         """Decode these pictures now and keep as many as the memory budget allows."""
+
+    def arrange(self, rows: np.ndarray, start: int) -> np.ndarray:
+        """The order in which the ranks can best load these rows, which stand in a batch from place `start` on."""
+        return np.arange(len(rows))
 
 
 class DecodingLoader(Loader, Generic[Decoded]):
@@ -73,7 +79,12 @@ class DecodingLoader(Loader, Generic[Decoded]):
 
     def read(self, row: int) -> np.ndarray:
         """Pillow's uint8 [H, W, 3]."""
-        try:
+        with suppress(Unreadable):
+            return np.array(self.images.read(row, self.least_side))
+        if self.images.has_changed(row):  # Its card or share may be away, and training without it would go unseen.
+            advice = "Put it back, and the same command goes on"
+            raise InputError(f"{self.images.paths[row]} has gone or changed since it was listed. {advice}")
+        try:  # It may have been away only just now.
             return np.array(self.images.read(row, self.least_side))
         except Unreadable as error:
             if row not in self.damaged:

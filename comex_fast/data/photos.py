@@ -8,10 +8,10 @@ import numpy as np
 
 from comex_fast.config import Data
 from comex_fast.csv_input import same_name
-from comex_fast.data.datasets import Datasets, class_name, read_dataset, read_labelled_dataset
+from comex_fast.data.datasets import Datasets, class_name, own_class_names, read_dataset, read_labelled_dataset
 from comex_fast.data.images import Images, Named
-from comex_fast.data.index import index_folder
-from comex_fast.data.labels import check_one_label_each, read_labelled
+from comex_fast.data.index import NO_CLASS_FOLDER, index_files, index_folder, loose_files
+from comex_fast.data.labels import check_one_label_each, listed_files, named_classes, read_labelled
 from comex_fast.data.pictures import why_unreadable
 from comex_fast.data.task import UNKNOWN, Task, Truth
 from comex_fast.errors import InputError
@@ -20,7 +20,8 @@ from comex_fast.errors import InputError
 def load_photos(
     data: Data, cache_dir: Path, datasets: Datasets = Datasets(), left_out: Collection[Named] = ()
 ) -> tuple[Task, Truth]:
-    classes, damaged = _classes(data, datasets, cache_dir), list[str]()
+    (classes, labelled_order), damaged = _classes(data, datasets, cache_dir), list[str]()
+    found = _unlabelled(data, datasets, cache_dir).leaving_out(left_out)
     names = list(classes)
     parts = [classes[name].leaving_out(left_out).readable(damaged, data.train_per_class) for name in names]
     for name, part in zip(names, parts, strict=True):
@@ -29,63 +30,85 @@ def load_photos(
             raise InputError(f"class {name} has no readable image in {data.labelled}{cause}")
     labelled = Images.join(parts)
     labels = np.repeat(np.arange(len(names)), [len(part) for part in parts])
-    held = np.concatenate([_held_out(len(part), data.held_out) for part in parts])
+    held = np.concatenate([_held_out(part, data) for part in parts])
 
-    found = _unlabelled(data, datasets, cache_dir).leaving_out(left_out)
-    pile = _pile(found, classes, data, damaged)
-    images = Images.join([labelled, pile])
+    images = Images.join([labelled, _pile(found, classes, labelled, data, damaged)])
     # In order of file name, so that an image's position says nothing about its folder.
-    novel = np.array(sorted(range(len(labelled), len(images)), key=images.file_name))
-    task = Task(images, np.flatnonzero(~held), labels[~held], novel, names, damaged)
+    free = np.array(sorted(range(len(labelled), len(images)), key=images.file_name))
+    is_copy = np.isin(images.digests[free], labelled.digests) & data.join_copies
+    novel, reasons = free[~is_copy], _loose_files(data, found)
+    task = Task(images, np.flatnonzero(~held), labels[~held], novel, names, damaged, reasons, free[is_copy]).numbered()
+    for rows, order in (task.base, labelled_order), (novel, found.paths if datasets.unlabelled is not None else []):
+        if place_of := {path: place for place, path in enumerate(order)}:
+            task.indices[rows] = [place_of[images.paths[row]] for row in rows]
 
     name_of = _true_names(data, datasets, found, cache_dir)
     true_names = [name_of.get(os.path.realpath(images.paths[row])) if name_of else None for row in novel]
     if data.truth and not any(true_names):
         raise InputError(f"--truth {data.truth} labels none of the files in --unlabelled")
-    novel_labels, novel_names = _numbered(true_names, names)
+    novel_labels, novel_names = numbered_classes(true_names, names)
     return task, Truth(novel_labels, np.flatnonzero(held), labels[held], novel_names)
 
 
-def _classes(data: Data, datasets: Datasets, cache_dir: Path) -> dict[str, Images]:
+def _classes(data: Data, datasets: Datasets, cache_dir: Path) -> tuple[dict[str, Images], list[str]]:
+    """The base classes, and a Dataset's paths in its own order."""
     assert data.labelled
     if datasets.labelled is None:
-        classes = read_labelled(data.labelled, "--labelled", cache_dir)
+        classes, order = read_labelled(data.labelled, "--labelled", cache_dir), list[str]()
     else:
-        classes = read_labelled_dataset(datasets.labelled, cache_dir)
+        classes, order = read_labelled_dataset(datasets.labelled, cache_dir)
         check_one_label_each(classes)
+    if data.base_classes:
+        return {name: classes[name] for name in named_classes(data.base_classes, list(classes), data.labelled)}, order
     if (data.num_base_classes or 0) > len(classes):
         raise InputError(f"--num-base-classes is {data.num_base_classes}, but {data.labelled} has {len(classes)}")
-    return dict(list(classes.items())[: data.num_base_classes])
+    return dict(list(classes.items())[: data.num_base_classes]), order
 
 
-def _held_out(count: int, share: float) -> np.ndarray:
-    """Which of a class's images are held out. No seed changes that, so all runs are scored alike."""
-    return np.random.default_rng(count).permutation(count) < min(round(share * count), count - 1)
+def _held_out(images: Images, data: Data) -> np.ndarray:
+    """Which of a class's images are held out, each with its copies. No seed changes that, so runs are scored alike."""
+    contents = np.arange(len(images))
+    if data.join_copies:
+        _, firsts, equal = np.unique(images.digests, return_index=True, return_inverse=True)
+        contents = firsts.argsort().argsort()[equal]
+    count = int(contents.max()) + 1
+    return (np.random.default_rng(count).permutation(count) < min(round(data.held_out * count), count - 1))[contents]
+
+
+def _loose_files(data: Data, pile: Images) -> dict[str, str]:
+    """Those beside the class folders, unless the pile has them."""
+    folder = Path(data.labelled or "").expanduser()
+    loose = set(loose_files(folder) if folder.is_dir() else ()) - set(pile.paths)
+    return dict.fromkeys(loose, NO_CLASS_FOLDER)
 
 
 def _unlabelled(data: Data, datasets: Datasets, cache_dir: Path) -> Images:
     if datasets.unlabelled is not None:
         return read_dataset(datasets.unlabelled, "unlabelled", cache_dir)[0]
     assert data.unlabelled
-    folder = Path(data.unlabelled).expanduser()
-    if not folder.is_dir():
-        raise InputError(f"--unlabelled {data.unlabelled} is not a folder")
-    return index_folder(folder, cache_dir)
+    place = Path(data.unlabelled).expanduser().absolute()
+    if place.is_file():
+        return index_files(listed_files(place), cache_dir)
+    if not place.is_dir():
+        raise InputError(f"--unlabelled {data.unlabelled} is not a folder or a CSV file")
+    return index_folder(place, cache_dir)
 
 
-def _pile(found: Images, classes: dict[str, Images], data: Data, damaged: list[str]) -> Images:
-    """The readable pictures that have no label: a CSV file often labels part of the pile."""
+def _pile(found: Images, classes: dict[str, Images], used: Images, data: Data, damaged: list[str]) -> Images:
+    """The readable files that are not labelled themselves: a CSV file often labels part of the pile."""
     labelled = {os.path.realpath(path) for images in classes.values() for path in images.paths}
     others = found.take(np.flatnonzero([os.path.realpath(path) not in labelled for path in found.paths]))
     pile = others.readable(damaged)
-    if len(pile) < 2:
+    count = int((~(np.isin(pile.digests, used.digests) & data.join_copies)).sum())
+    if count < 2:
+        unreadable = len(others) - len(pile)
         raise InputError(
-            f"--unlabelled {data.unlabelled} needs at least 2 readable images without a label. It has {len(pile)}, "
-            f"beside {len(found) - len(others)} labelled and {len(others) - len(pile)} unreadable ones"
-            + (f". {damaged[-1]}: {why_unreadable(damaged[-1])}" if len(others) > len(pile) else "")
+            f"--unlabelled {data.unlabelled} needs at least 2 readable images without a label. It has {count}, "
+            f"beside {len(found) - unreadable - count} labelled and {unreadable} unreadable ones"
+            + (f". {damaged[-1]}: {why_unreadable(damaged[-1])}" if unreadable else "")
         )
-    if data.num_novel_classes != "auto" and data.num_novel_classes > len(pile):
-        raise InputError(f"--num-novel-classes {data.num_novel_classes} is more than the {len(pile)} unlabelled images")
+    if data.num_novel_classes != "auto" and data.num_novel_classes > count:
+        raise InputError(f"--num-novel-classes {data.num_novel_classes} is more than the {count} unlabelled images")
     return pile
 
 
@@ -95,12 +118,13 @@ def _true_names(data: Data, datasets: Datasets, unlabelled: Images, cache_dir: P
         if len(datasets.truth) != len(unlabelled):
             raise InputError(f"truth has {len(datasets.truth)} labels for {len(unlabelled)} unlabelled items")
         pairs = zip(unlabelled.paths, datasets.truth, strict=True)
-        return {os.path.realpath(path): class_name(label, datasets.labelled) for path, label in pairs}
+        names = own_class_names(datasets.labelled)
+        return {os.path.realpath(path): class_name(label, names) for path, label in pairs}
     classes = read_labelled(data.truth, "--truth", cache_dir) if data.truth else {}
     return {os.path.realpath(path): name for name, images in classes.items() for path in images.paths}
 
 
-def _numbered(names: list[str | None], base_names: list[str]) -> tuple[np.ndarray, list[str]]:
+def numbered_classes(names: list[str | None], base_names: list[str]) -> tuple[np.ndarray, list[str]]:
     """Each name's class number, and the classes that are not base. Case, spacing and accents' spelling may differ."""
     numbers = {name: number for number, name in enumerate(base_names)}
     by_spelling = {same_name(name): number for name, number in numbers.items()}

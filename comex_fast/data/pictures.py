@@ -49,23 +49,28 @@ def reduction(sizes: np.ndarray, least: int | None) -> np.ndarray:
     return 2 ** np.log2(np.maximum(room, 1)).astype(np.int64)
 
 
-def read_picture(path: str | Path, least: int | None = None) -> Image.Image:
-    """As `upright_rgb`. A JPEG is decoded at the reduced scale in the first place."""
-    return read_with_size(path, least)[0]
+def read_picture(path: str | Path, least: int | None = None, content: bytes | None = None) -> Image.Image:
+    """As `upright_rgb`. A JPEG is decoded at the reduced scale in the first place.
+
+    Given the file's `content`, only its name is taken from `path`.
+    """
+    return read_with_size(path, least, content)[0]
 
 
-def read_with_size(path: str | Path, least: int | None) -> tuple[Image.Image, tuple[int, int]]:
+def read_with_size(
+    path: str | Path, least: int | None, content: bytes | None = None
+) -> tuple[Image.Image, tuple[int, int]]:
     """The picture, and the upright width and height that it has at full scale."""
     try:
         try:
-            with open_picture(path) as image:
+            with open_picture(path, content) as image:
                 return _decode(image, least)
         except (Unreadable, MemoryError, Image.DecompressionBombError):
             raise
         except Exception:
-            if not _starts_with(path, JPEG_START, PNG_START):
+            if not (content or _first_bytes(path)).startswith((JPEG_START, PNG_START)):
                 raise
-            content, exif = mended(Path(path).read_bytes())
+            content, exif = mended(content or Path(path).read_bytes())
             return _decode(Image.open(io.BytesIO(content)), least, exif)
     except (Unreadable, MemoryError):
         raise
@@ -75,22 +80,21 @@ def read_with_size(path: str | Path, least: int | None) -> tuple[Image.Image, tu
         raise Unreadable(str(error).strip()) from error
 
 
-def open_picture(path: str | Path) -> Image.Image:
+def open_picture(path: str | Path, content: bytes | None = None) -> Image.Image:
     """Read only the header."""
     path = Path(path)
     if is_raw_name(path.name):
         raise Unreadable("a camera's raw files are not supported; export it as JPEG")
     if path.suffix.lower() in (".heic", ".heif", ".hif") and "HEIF" not in Image.OPEN:
         raise Unreadable("HEIC needs the package pi-heif")
-    if path.is_dir():
+    if content is None and path.is_dir():
         next(path.iterdir(), None)  # A folder is listed only if it cannot be read, and this raises the reason.
-    if path.exists() and not path.is_file():
+    if content is None and path.exists() and not path.is_file():
         raise Unreadable("it is not a regular file")
     named = Image.registered_extensions().get(path.suffix.lower(), "")
     # Pillow hands an EPS file to Ghostscript, which would run it.
-    return Image.open(
-        path, formats=[name for name in (*_COMMON_FORMATS, named) if name in Image.OPEN and name != "EPS"]
-    )
+    formats = [name for name in (*_COMMON_FORMATS, named) if name in Image.OPEN and name != "EPS"]
+    return Image.open(path if content is None else io.BytesIO(content), formats=formats)
 
 
 def upright_rgb(image: Image.Image, least: int | None = None, exif: Image.Exif | None = None) -> Image.Image:
@@ -121,9 +125,9 @@ def orientation(image: Image.Image, exif: Image.Exif | None = None) -> int:
     return 1
 
 
-def why_unreadable(path: str) -> str:
+def why_unreadable(path: str, content: bytes | None = None) -> str:
     try:
-        read_picture(path, SMALLEST_SIDE)
+        read_picture(path, SMALLEST_SIDE, content)
     except Unreadable as error:
         return str(error)
     return "it could not be read while the run loaded it"
@@ -164,7 +168,7 @@ def _check_16_bit_levels(highest: int) -> None:
         raise Unreadable("it has at most 12 bits stored in 16, and would look black; save it with 8 bits or all 16")
 
 
-def _starts_with(path: str | Path, *signatures: bytes) -> bool:
+def _first_bytes(path: str | Path) -> bytes:
     with suppress(OSError), Path(path).open("rb") as file:
-        return file.read(8).startswith(signatures)
-    return False
+        return file.read(8)
+    return b""

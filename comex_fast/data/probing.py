@@ -34,7 +34,7 @@ def probe(path: str) -> tuple[int, int, Kind]:
         return 0, 0, Kind.DAMAGED
 
 
-def digest_of(content: bytes) -> int:
+def digest_of(content: bytes | memoryview) -> int:
     """64 bits of SHA-256. Among ten million images, two share them once in 300,000 collections."""
     return _shortened(hashlib.sha256(content).digest())
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from comex_fast.bars import chore
 from comex_fast.data.crops import Crops, centre_crops
 from comex_fast.data.loader import DecodingLoader, Loader, upload
 from comex_fast.data.prefetch import prefetched
+from comex_fast.progress_bars import with_progress
 
 _CHUNK = 512
 
@@ -32,7 +32,7 @@ class ResidentLoader(Loader):
         self.pixels = torch.empty(len(images), 3, size, size, dtype=torch.uint8, device=self.device)
         starts = range(0, len(images), _CHUNK)
         chunks = prefetched(decode, starts, decoder.prefetch, self.device)
-        for start, (chunk,) in zip(chore(starts, "decoding", unit="batch"), chunks, strict=True):
+        for start, (chunk,) in zip(with_progress(starts, "decoding", unit="batch"), chunks, strict=True):
             self.pixels[start : start + _CHUNK] = chunk[0]
 
     def keep(self, rows: np.ndarray) -> None:
@@ -40,18 +40,19 @@ class ResidentLoader(Loader):
 
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
         pictures = self.pixels[upload(rows, self.device)].float()
-        return [self._warp(pictures, crops) for crops in groups]
+        return [warp(pictures, crops) for crops in groups]
 
-    def _warp(self, pictures: Tensor, crops: Crops) -> Tensor:
-        """Bilinear crops that are black outside the picture. All views are sampled as one tall image."""
-        left, top, right, bottom = np.moveaxis(crops.boxes, -1, 0)
-        cos, sin, width, height = np.cos(crops.angles), np.sin(crops.angles), right - left, bottom - top
-        affine = [[cos * width, sin * width], [-sin * height, cos * height], [left + right - 1, top + bottom - 1]]
-        # Each is [N, V, 1, 1, 2]: where a step right, a step down and the centre of a view lie in its picture.
-        across, down, centre = upload(np.transpose(affine, (0, 3, 2, 1)), self.device)[:, :, :, None, None]
-        steps = (torch.arange(crops.size, device=self.device) * 2 + 1) / crops.size - 1
-        grid = (steps[:, None] * across + (steps[:, None, None] * down + centre)).flatten(1, 2)
-        views = grid_sample(pictures, grid, padding_mode="border", align_corners=False)
-        inside = (grid[..., 0].abs() <= 1) & (grid[..., 1].abs() <= 1)
-        views = (views * inside[:, None]).round_().to(torch.uint8)
-        return views.unflatten(2, (-1, crops.size)).permute(2, 0, 3, 4, 1).contiguous().movedim(-1, 2)
+
+def warp(pictures: Tensor, crops: Crops) -> Tensor:
+    """Bilinear crops of float pictures [N, 3, H, W], which are black outside. All views are one tall image."""
+    left, top, right, bottom = np.moveaxis(crops.boxes, -1, 0)
+    cos, sin, width, height = np.cos(crops.angles), np.sin(crops.angles), right - left, bottom - top
+    affine = [[cos * width, sin * width], [-sin * height, cos * height], [left + right - 1, top + bottom - 1]]
+    # Each is [N, V, 1, 1, 2]: where a step right, a step down and the centre of a view lie in its picture.
+    across, down, centre = upload(np.transpose(affine, (0, 3, 2, 1)), pictures.device)[:, :, :, None, None]
+    steps = (torch.arange(crops.size, device=pictures.device) * 2 + 1) / crops.size - 1
+    grid = (steps[:, None] * across + (steps[:, None, None] * down + centre)).flatten(1, 2)
+    views = grid_sample(pictures, grid, padding_mode="border", align_corners=False)
+    inside = (grid[..., 0].abs() <= 1) & (grid[..., 1].abs() <= 1)
+    views = (views * inside[:, None]).round_().to(torch.uint8)
+    return views.unflatten(2, (-1, crops.size)).permute(2, 0, 3, 4, 1).contiguous().movedim(-1, 2)

@@ -1,22 +1,26 @@
 """The benchmark data sets, read class by class and split into base and novel."""
 
 import csv
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
 
-from comex_fast.bars import chore
 from comex_fast.config import Data
-from comex_fast.data.file_names import is_picture_name
 from comex_fast.data.images import Images, Named
-from comex_fast.data.index import class_folders, index_folder
-from comex_fast.data.labels import check_one_label_each
+from comex_fast.data.index import NO_CLASS_FOLDER, index_files
+from comex_fast.data.labels import check_one_label_each, named_classes
+from comex_fast.data.layouts import has_layout, read_layout
+from comex_fast.data.pack import TEST, TRAIN, Pack
 from comex_fast.data.task import Task, Truth
 from comex_fast.errors import InputError, some_of
+from comex_fast.progress_bars import with_progress
 
+logger = logging.getLogger(__name__)
 _CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
 
 
@@ -26,39 +30,66 @@ class Source:
     """Base classes first."""
     train: Callable[[str], Images]
     test: Callable[[str], Images]
+    reasons: dict[str, str] = field(default_factory=dict)
+    """For the files that are left out, where the files themselves will not say."""
 
 
 def load_benchmark(data: Data, cache_dir: Path, left_out: Collection[Named] = ()) -> tuple[Task, Truth]:
     source = _open(data, cache_dir)
+    if data.base_classes:
+        base_names = named_classes(data.base_classes, source.classes, data.data_dir or data.dataset)
+        source = replace(source, classes=base_names + [name for name in source.classes if name not in base_names])
     num_base, wanted = _class_counts(data, len(source.classes))
-    if wanted > len(source.classes):
-        raise InputError(
-            f"--num-base-classes {num_base} and --num-novel-classes {data.num_novel_classes} need "
-            f"{wanted} classes, but {data.data_dir or data.dataset} has {len(source.classes)}"
-        )
+    _check_counts(data, num_base, wanted, len(source.classes))
     train, test, damaged = [], [], list[str]()
-    for name in chore(source.classes[:wanted], "indexing", unit="class"):
+    for name in with_progress(source.classes[:wanted], "indexing", unit="class"):
         train.append(source.train(name).leaving_out(left_out).readable(damaged, data.train_per_class))
         test.append(source.test(name).readable(damaged, data.test_per_class))
         if not len(train[-1]):
             raise InputError(f"class {name} has no readable training image in {data.data_dir}")
-    if data.dataset == "folders":  # A published data set's duplicates are part of its benchmark.
+    if data.dataset == "folders" and not train[0].pack:  # A published data set's duplicates are part of its benchmark.
         check_one_label_each(dict(zip(source.classes, train, strict=False)))
 
     images = Images.join(train + test)
     train_labels, test_labels = (np.repeat(np.arange(wanted), [len(part) for part in parts]) for parts in (train, test))
-    base = np.flatnonzero(train_labels < num_base)
+    is_labelled = np.concatenate([_labelled(len(part), data.labelled_share) for part in train]) & (
+        train_labels < num_base
+    )
+    base = np.flatnonzero(is_labelled)
     # In order of file name, so that a novel image's position says nothing about its folder.
-    novel = np.array(sorted(range(len(base), len(train_labels)), key=images.file_name))
-    task = Task(images, base, train_labels[base], novel, source.classes[:num_base], damaged)
+    novel = np.array(sorted(np.flatnonzero(~is_labelled).tolist(), key=images.file_name))
+    reasons = {path: why for path, why in source.reasons.items() if why == NO_CLASS_FOLDER}
+    reasons |= {path: source.reasons[path] for path in damaged if path in source.reasons}
+    task = Task(images, base, train_labels[base], novel, source.classes[:num_base], damaged, reasons).numbered()
     test_rows = np.arange(len(train_labels), len(images))
     return task, Truth(train_labels[novel], test_rows, test_labels, source.classes[num_base:wanted])
 
 
+def _labelled(count: int, share: float) -> np.ndarray:
+    """Which of a base class's images keep their label. No seed changes that, so all runs have one split."""
+    return np.random.default_rng(count).permutation(count) < max(1, round(share * count))
+
+
+def _check_counts(data: Data, num_base: int, wanted: int, available: int) -> None:
+    counts = f"--num-base-classes {num_base} and --num-novel-classes {data.num_novel_classes}"
+    place = data.data_dir or data.dataset
+    if wanted > available:
+        raise InputError(f"{counts} need {wanted} classes, but {place} has {available}")
+    if wanted < available and data.all_classes:
+        raise InputError(
+            f"{place} has {available} classes, and the preset's {counts} would use only {wanted} of them. "
+            f"Choose another --preset, or give both counts: --num-novel-classes {available - num_base} uses all"
+        )
+    if wanted < available:
+        logger.info("Using the first %d of the %d classes in %s", wanted, available, place)
+
+
 def _class_counts(data: Data, available: int) -> tuple[int, int]:
-    """The base classes, and the classes in all. With `auto`, every class after the base ones is novel."""
+    """The base classes, and the classes in all. Unless the novel ones are counted, all the others are."""
     assert data.num_base_classes
-    novel = max(1, available - data.num_base_classes) if data.num_novel_classes == "auto" else data.num_novel_classes
+    novel = data.num_novel_classes
+    if novel == "auto" or (data.base_classes and data.all_classes):
+        novel = max(1, available - data.num_base_classes)
     return data.num_base_classes, data.num_base_classes + novel
 
 
@@ -70,61 +101,82 @@ def _open(data: Data, cache_dir: Path) -> Source:
             "this preset needs --data-dir" + (", with --download to fill it" * (data.dataset in _CIFAR_FOLDERS))
         )
     root = Path(data.data_dir).expanduser()
-    if (root / "train").is_dir():
+    if root.is_file():
+        return _pack(root, data)
+    if has_layout(root):
         return _folders(root, data, cache_dir)
     for name in [data.dataset] if data.dataset in _CIFAR_FOLDERS else _CIFAR_FOLDERS:
         if (root / _CIFAR_FOLDERS[name]).is_dir() or (data.download and name == data.dataset):
             return _cifar(root, name, data.download)
     if not root.is_dir():
-        raise InputError(f"--data-dir {root} is not a folder")
+        raise InputError(f"--data-dir {root} is not a folder or a pack")
     raise InputError(f"--data-dir {root} holds neither train/<class>/ folders nor torchvision's CIFAR download")
 
 
 def _folders(root: Path, data: Data, cache_dir: Path) -> Source:
-    train = root / "train"
-    test = next((folder for folder in (root / "val", root / "test") if class_folders(folder)), None)
-    if test is None:
-        for flat in (root / "val", root / "test"):
-            if flat.is_dir() and any(is_picture_name(path.name) for path in flat.iterdir()):
-                raise InputError(
-                    f"{flat} holds images but no class folders. Move each into {flat}/<class>/; for ImageNet, "
-                    "the development kit's validation ground truth or LOC_val_solution.csv gives each image's class"
-                )
-        raise InputError(f"{root} needs test/<class>/ or val/<class>/ folders beside train/")
-
-    classes = _ordered_classes(train, data)
-    for folder in (train, test):
-        present = set(class_folders(folder))
-        used = classes[: _class_counts(data, len(classes))[1]]
-        if missing := [name for name in used if name not in present]:
-            raise InputError(
-                f"{folder} lacks {len(missing)} of the classes: {some_of(missing)}. "
-                f"Put each one's images in {folder}/<class>/, unpacking any archives"
-            )
+    train, test, test_folder, loose = read_layout(root)
     return Source(
-        classes, lambda name: index_folder(train / name, cache_dir), lambda name: index_folder(test / name, cache_dir)
+        _classes_of({str(root / "train"): train, str(test_folder): test}, data),
+        lambda name: index_files(train[name](), cache_dir),
+        lambda name: index_files(test[name](), cache_dir),
+        dict.fromkeys(loose, NO_CLASS_FOLDER),
     )
 
 
-def _ordered_classes(train: Path, data: Data) -> list[str]:
+def _pack(path: Path, data: Data) -> Source:
+    pack, start = Pack(path), 0
+    rows: dict[str, dict[str, tuple[int, int]]] = {}
+    for part, name, count in pack.groups:
+        rows.setdefault(part, {})[name], start = (start, start + count), start + count
+    return Source(
+        _classes_of({f"{path}: {part}": rows.get(part, {}) for part in (TRAIN, TEST)}, data),
+        lambda name: Images.in_pack(pack, *rows[TRAIN][name]),
+        lambda name: Images.in_pack(pack, *rows[TEST][name]),
+        pack.reasons,
+    )
+
+
+def _classes_of(parts: Mapping[str, Collection[str]], data: Data) -> list[str]:
+    """In order, from the classes that the training and the test part hold, by those parts' places."""
+    train, names = next(iter(parts.items()))
+    classes = _ordered_classes(list(names), train, data)
+    used = classes if data.base_classes else classes[: _class_counts(data, len(classes))[1]]
+    for place, present in parts.items():
+        if missing := [name for name in used if name not in present]:
+            raise InputError(
+                f"{place} lacks {len(missing)} of the classes: {some_of(missing)}. "
+                f"Put each one's images in {place}/<class>/, unpacking any archives"
+            )
+    if unused := [name for present in parts.values() for name in present if name not in names]:
+        logger.warning("These classes have no training images, so their test images are left out: %s", some_of(unused))
+    return classes
+
+
+def _ordered_classes(names: list[str], train: str, data: Data) -> list[str]:
+    if data.base_classes:
+        return names
     if data.dataset == "imagenet":
         return imagenet_classes(data)
-    names = class_folders(train)
+    if data.dataset == "tiny-imagenet":
+        is_base = set(_imagenet_set("base")).__contains__
+        return _base_then_novel([*filter(is_base, names)], [*filterfalse(is_base, names)], data, train)
     if data.dataset != "imagenet-mini":
         return names
     base, novel = ([name for name in names if name.startswith(prefix)] for prefix in ("base-", "novel-"))
     if unmarked := [name for name in names if name not in base + novel]:
-        raise InputError(f"the class folder {train / unmarked[0]} needs a name that starts with base- or novel-")
-    return _base_then_novel(base, novel, data, str(train))
+        raise InputError(f"the class folder {train}/{unmarked[0]} needs a name that starts with base- or novel-")
+    return _base_then_novel(base, novel, data, train)
 
 
 def imagenet_classes(data: Data) -> list[str]:
     """WordNet ids of the published split: base classes, then the chosen novel set, each in sorted order."""
-    table = list(csv.DictReader(files("comex_fast.data").joinpath("imagenet_splits.csv").read_text().splitlines()))
-    base, novel = (
-        sorted(row["wnid"] for row in table if row[key] == "1") for key in ("base", f"novel_{data.imagenet_split}")
-    )
+    base, novel = _imagenet_set("base"), _imagenet_set(f"novel_{data.imagenet_split}")
     return _base_then_novel(base, novel, data, "the ImageNet split")
+
+
+def _imagenet_set(column: str) -> list[str]:
+    table = csv.DictReader(files("comex_fast.data").joinpath("imagenet_splits.csv").read_text().splitlines())
+    return sorted(row["wnid"] for row in table if row[column] == "1")
 
 
 def _base_then_novel(base: list[str], novel: list[str], data: Data, where: str) -> list[str]:
@@ -135,6 +187,8 @@ def _base_then_novel(base: list[str], novel: list[str], data: Data, where: str) 
             f"{where} has {len(base)} base classes and {len(novel)} novel ones; "
             "lower --num-base-classes or --num-novel-classes to fit"
         )
+    if data.all_classes and data.num_novel_classes != "auto":
+        _check_counts(data, num_base, wanted, len(base) + len(novel))
     return base[:num_base] + novel
 
 

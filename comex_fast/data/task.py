@@ -2,12 +2,14 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from comex_fast.data.images import Images
+from comex_fast.data.pictures import why_unreadable
 
 UNKNOWN = -1
 
@@ -23,6 +25,24 @@ class Task:
     base_names: list[str]
     damaged: list[str]
     """Files left out because they cannot be read."""
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Why other files are left out, and why those of `damaged` are that cannot be opened again to see."""
+    copies: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The unlabelled files that have a labelled photo's content. They take its label, and are not trained on."""
+    indices: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """For each training image, its place in the caller's Dataset, or else in `base` or in `novel` as they were read."""
+
+    def numbered(self) -> Self:
+        """With `indices` by the places in `base` and `novel`."""
+        indices = np.zeros(len(self.images), np.int64)
+        indices[self.base], indices[self.novel] = np.arange(len(self.base)), np.arange(len(self.novel))
+        return replace(self, indices=indices)
+
+    def skipped(self, damaged_rows: Iterable[int]) -> dict[str, str]:
+        """Each file that is left out, in sorted order, with its reason. These rows turned out unreadable later."""
+        reasons = {path: why_unreadable(path) for path in self.damaged if path not in self.reasons} | self.reasons
+        reasons |= {self.images.paths[row]: self.images.why_unreadable(row) for row in damaged_rows}
+        return dict(sorted(reasons.items()))
 
     def with_labels(self, labels: np.ndarray) -> Self:
         """The task once the novel rows with a base class among `labels` are moved to it. Those with -1 are left out."""

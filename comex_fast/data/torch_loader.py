@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from comex_fast.bars import chore
 from comex_fast.data.crops import Crops, pixel_boxes
 from comex_fast.data.loader import DecodingLoader, upload
 from comex_fast.data.turns import waiting
+from comex_fast.progress_bars import with_progress
 
 
 class TorchLoader(DecodingLoader[np.ndarray]):
     def keep(self, rows: np.ndarray) -> None:
         fitting = self.fitting(rows).tolist()
-        pictures = chore(self.pool.map(self._picture, fitting), "decoding", len(fitting), unit="img")
+        pictures = with_progress(self.pool.map(self._picture, fitting), "decoding", len(fitting), unit="img")
         self.kept = dict(zip(fitting, pictures, strict=True))
 
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from comex_fast.discovery.communities import FREE
-from comex_fast.discovery.familiarity import Familiarity
+from comex_fast.discovery.familiarity import Centres
 from comex_fast.discovery.search import NO_CLASS, search
 
 _TEMPERATURE = 0.05
@@ -29,7 +29,7 @@ class Discoverer(BaseEstimator):
         labels_: [N]: `y`'s own values for known classes, higher numbers for new ones, and -1 for rows of no class.
         num_novel_classes_: The number of new classes. They are numbered from the largest to the smallest.
         classes_: Every label but -1, in the order of `predict_proba`'s columns.
-        familiarity_: The space and the classes' centres, as a torch module.
+        centres_: The space and the classes' centres, as a torch module.
     """
 
     def __init__(self, num_novel_classes: int | Literal["auto"] = "auto", random_state: Any = 0) -> None:
@@ -53,7 +53,7 @@ class Discoverer(BaseEstimator):
         self.num_novel_classes_ = int(found.labels.max()) + 1 - len(known)
         self.classes_ = np.concatenate([known, known.max(initial=-1) + 1 + np.arange(self.num_novel_classes_)])
         self.labels_ = np.where(found.labels == NO_CLASS, -1, self.classes_[found.labels])
-        self.familiarity_ = Familiarity.fit(found.space, rows, found.labels)
+        self.centres_ = Centres.of(found.space, rows, found.labels)
         return self
 
     def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
@@ -76,7 +76,7 @@ class Discoverer(BaseEstimator):
         check_is_fitted(self)
         features = _tensor(validate_data(self, _array(rows), dtype=np.float32, reset=False))
         # In float64, a row's answer does not depend on the others in its batch.
-        return copy.deepcopy(self.familiarity_).double().cosines(features.double())
+        return copy.deepcopy(self.centres_).double().cosines(features.double())
 
     def _count(self, unlabelled: int, classes: int) -> int | None:
         count, least = self.num_novel_classes, 0 if classes else 1

@@ -13,9 +13,9 @@ from comex_fast.discovery.communities import FREE, Graph, communities
 from comex_fast.discovery.groups import group_sums, renumbered
 from comex_fast.discovery.merging import merged
 from comex_fast.discovery.neighbours import nearest_others
+from comex_fast.discovery.outliers import find_outliers
 from comex_fast.discovery.settling import Settler
 from comex_fast.discovery.space import Space, denoised
-from comex_fast.discovery.strays import find_strays
 
 NO_CLASS = -1
 _GRAPH_NEIGHBOURS = 10
@@ -70,7 +70,7 @@ def _search_joined(
     if groups.max() + 1 < wanted:
         groups = _split_until(grouped(wanted, wanted), units, given, wanted)
     cosines = settler.fit(groups).own
-    strays = find_strays(features, neighbours, cosines, groups, given)
+    strays = find_outliers(features, neighbours, cosines, groups, given)
     is_clutter = np.bincount(groups, strays) > np.bincount(groups) / 2
     is_clutter[:classes] = False
     # A group that is mostly strays goes whole. It stays whole where that would leave no class, or fewer than asked for.

@@ -16,11 +16,6 @@ class Survey(NamedTuple):
     labels: np.ndarray
     """For each unlabelled image a base class, a novel cluster or -1. As `Discoverer` numbers them."""
     novel_classes: int
-    # The first release chose a threshold from these curves, and its runs' reports still draw them.
-    threshold: float = 0.0
-    thresholds: np.ndarray = np.zeros(0)
-    probe_scores: np.ndarray = np.zeros(0)
-    counts: np.ndarray = np.zeros(0, np.int64)
 
 
 def survey(base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | None, seed: int) -> Survey:

@@ -1,4 +1,4 @@
-"""Damps what varies within the base classes, such as pose and background, in a frozen encoder's features."""
+"""Damps what varies within the base classes, such as pose and background."""
 
 import torch
 from torch import Tensor, nn
@@ -18,15 +18,20 @@ class Whitening(nn.Module):
         return (normalize(features, dim=-1) - self.mean) @ self.matrix
 
     def fit(self, base: Tensor, labels: Tensor, novel: Tensor, shrinkage: float = 0.5) -> None:
-        """From the training features: base [Nb, D] with labels [Nb], and novel [Nn, D].
-
-        `shrinkage` of the covariance is replaced by a sphere, so that a few labelled images cannot distort much.
-        """
+        """From the training features: base [Nb, D] with labels [Nb], and novel [Nn, D]."""
         base, novel = normalize(base.double(), dim=-1), normalize(novel.double(), dim=-1)
-        counts = labels.bincount()[:, None]
-        centres = base.new_zeros(len(counts), base.shape[1]).index_add(0, labels, base) / counts
-        deviations = base - centres[labels]
-        variances, axes = torch.linalg.eigh(deviations.T @ deviations / len(base))
-        sphere = variances.mean() if variances.mean() > 1e-12 else 1 / len(variances)  # One image a class has none.
-        self.matrix.copy_(axes * ((1 - shrinkage) * variances + shrinkage * sphere).rsqrt() @ axes.T)
+        self.matrix.copy_(within_class_whitening(base, labels, shrinkage))
         self.mean.copy_(torch.cat([base, novel]).mean(0))
+
+
+def within_class_whitening(rows: Tensor, labels: Tensor, shrinkage: float) -> Tensor:
+    """The symmetric matrix [D, D] that makes the deviations of rows [N, D] from their classes' centres white.
+
+    `shrinkage` of the covariance is replaced by a sphere, so that a few labelled images cannot distort much.
+    """
+    counts = labels.bincount().clamp(min=1)[:, None]
+    centres = rows.new_zeros(len(counts), rows.shape[1]).index_add(0, labels, rows) / counts
+    deviations = rows - centres[labels]
+    variances, axes = torch.linalg.eigh(deviations.T @ deviations / len(rows))
+    sphere = variances.mean() if variances.mean() > 1e-12 else 1 / len(variances)  # One image a class has none.
+    return axes * ((1 - shrinkage) * variances + shrinkage * sphere).rsqrt() @ axes.T

@@ -20,9 +20,22 @@ class Encoder(nn.Module):
         """Layers that do not train, whose batch statistics must not move either."""
         self.behaviour = b""
         """Anything beyond its layers and weights that tells it from another encoder."""
+        self.revision: str | None = None
+        """Its commit on the hub."""
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
+
+    def summary(self, images: Tensor) -> Tensor:
+        """What it knows of classes that it was not trained on: [N, any width], alike for an image and its mirror.
+
+        The last layer is shaped by the base classes, so the layers before it join in where the network offers them.
+        Square roots keep a few strong responses from outweighing the rest.
+        """
+        both, layer_means = (images, images.flip(3)), getattr(self.network, "layer_means", None)
+        if layer_means is None:
+            return torch.stack([self(view).float() for view in both]).mean(0)
+        return torch.stack([torch.cat(layer_means(view), 1).float() for view in both]).mean(0).sqrt()
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

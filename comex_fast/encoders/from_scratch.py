@@ -7,12 +7,18 @@ from torch import nn
 from comex_fast.config import Preprocessing
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.patch_whitening import PatchWhitening
+from comex_fast.encoders.poolnet import PoolNet
 from comex_fast.encoders.resnet import ResNet18
 
 
 def resnet18(preprocessing: Preprocessing) -> Encoder:
     """The paper's encoder."""
     return Encoder(ResNet18(preprocessing.is_small), 512, preprocessing)
+
+
+def poolnet(preprocessing: Preprocessing) -> Encoder:
+    """The fast recipe's encoder, which always whitens its patches."""
+    return Encoder(PoolNet(), PoolNet.dim, preprocessing)
 
 
 def smallnet(preprocessing: Preprocessing) -> Encoder:
@@ -52,4 +58,4 @@ def _convolution(inputs: int, outputs: int, stride: int) -> nn.Module:
     )
 
 
-FROM_SCRATCH = {"resnet18": resnet18, "smallnet": smallnet, "slimnet": slimnet, "convnet": convnet}
+FROM_SCRATCH = {build.__name__: build for build in (resnet18, poolnet, smallnet, slimnet, convnet)}

@@ -7,6 +7,7 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torchvision
 from torch import Tensor, nn
@@ -15,10 +16,14 @@ from comex_fast.config import MODULE, Preprocessing
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.from_scratch import FROM_SCRATCH
 from comex_fast.encoders.own_module import OwnEncoder
-from comex_fast.errors import InputError, import_extra
+from comex_fast.errors import InputError, import_extra, some_of
+
+_NOT_BEHAVIOUR = ("_name_or_path", "transformers_version")
 
 
-def build_encoder(name: str, preprocessing: Preprocessing, module: nn.Module | None = None) -> Encoder:
+def build_encoder(
+    name: str, preprocessing: Preprocessing, module: nn.Module | None = None, revision: str | None = None
+) -> Encoder:
     if name.startswith(MODULE):
         if module is None:
             raise InputError(
@@ -43,19 +48,48 @@ def build_encoder(name: str, preprocessing: Preprocessing, module: nn.Module | N
         elif name.startswith("torchvision/"):
             network, own = _torchvision(name.removeprefix("torchvision/"))
         elif name.startswith("timm/"):
-            network, own = _timm(name.removeprefix("timm/"), preprocessing)
+            repository = import_extra("timm", "encoders").get_pretrained_cfg(name.removeprefix("timm/"))
+            revision = _commit(repository.hf_hub_id, revision) if repository and repository.hf_hub_id else None
+            pinned = {"hf_hub_id": f"{repository.hf_hub_id}@{revision}"} if revision else {}
+            network, own = _timm(name.removeprefix("timm/"), preprocessing, pinned)
         else:
-            network, own = _transformers(name)
-        with torch.no_grad():
-            size = preprocessing.image_size
-            _, dim = network.eval()(torch.zeros(1, 3, size, size)).shape
+            import_extra("transformers", "encoders")
+            revision = _commit(name, revision)
+            network, own = _transformers(name, revision)
+        dim = _feature_width(network.eval(), preprocessing.image_size, name)
     except InputError:
         raise
     except Exception as error:  # Three libraries and their HTTP clients share no narrower base class.
         raise InputError(f"cannot use --encoder {name} at {preprocessing.image_size} px: {error}") from error
     mean, std, resampling = own
     interpolation: Literal["bilinear", "bicubic"] = "bicubic" if resampling == "bicubic" else "bilinear"
-    return Encoder(network, dim, replace(preprocessing, mean=tuple(mean), std=tuple(std), interpolation=interpolation))
+    own_steps = replace(preprocessing, mean=tuple(mean), std=tuple(std), interpolation=interpolation)
+    encoder = Encoder(network, dim, own_steps)
+    encoder.revision, encoder.behaviour = revision, getattr(network, "behaviour", b"")
+    return encoder
+
+
+def _commit(repository: str, revision: str | None) -> str:
+    """The hub's cache keeps each file in a folder that is named after its commit."""
+    hub = import_extra("huggingface_hub", "encoders")
+    return Path(hub.hf_hub_download(repository, "config.json", revision=revision)).parent.name
+
+
+@torch.no_grad()
+def _feature_width(network: nn.Module, size: int, name: str) -> int:
+    images = torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    try:
+        features = network(images)
+    except (RuntimeError, ValueError, AssertionError) as error:
+        own = getattr(getattr(getattr(network, "model", None), "config", None), "image_size", None)
+        own = own or getattr(network, "pretrained_cfg", {}).get("input_size", [224])[-1]
+        raise InputError(
+            f"cannot use --encoder {name} at {size} px; try --image-size {own}. It says: {error}"
+        ) from error
+    if not torch.allclose(features, network(images), rtol=1e-3, atol=1e-4):
+        raise InputError(f"cannot use --encoder {name}: it draws random numbers, so a picture has no one feature")
+    _, dim = features.shape
+    return dim
 
 
 def _torchvision(name: str) -> tuple[nn.Module, Any]:
@@ -67,18 +101,18 @@ def _torchvision(name: str) -> tuple[nn.Module, Any]:
     return network, (transforms.mean, transforms.std, transforms.interpolation.value)
 
 
-def _timm(name: str, preprocessing: Preprocessing) -> tuple[nn.Module, Any]:
+def _timm(name: str, preprocessing: Preprocessing, pinned: dict[str, str] | None = None) -> tuple[nn.Module, Any]:
     timm = import_extra("timm", "encoders")
-    network = timm.create_model(name, pretrained=True, num_classes=0)
+    network = timm.create_model(name, pretrained=True, num_classes=0, pretrained_cfg_overlay=pinned)
     if hasattr(network, "set_input_size"):  # Transformers need their position embeddings resized.
         network.set_input_size(img_size=(preprocessing.image_size,) * 2)
     own = timm.data.resolve_model_data_config(network)
     return network, (own["mean"], own["std"], own["interpolation"])
 
 
-def _transformers(name: str) -> tuple[nn.Module, Any]:
+def _transformers(name: str, revision: str | None = None) -> tuple[nn.Module, Any]:
     transformers = import_extra("transformers", "encoders")
-    safely = {"trust_remote_code": False}
+    safely = {"trust_remote_code": False, "revision": revision}
     with ExitStack() as stack:
         if transformers.logging.is_progress_bar_enabled():
             transformers.logging.disable_progress_bar()
@@ -86,30 +120,61 @@ def _transformers(name: str) -> tuple[nn.Module, Any]:
         processor = transformers.AutoImageProcessor.from_pretrained(name, **safely)
         # A config.json may name an attention kernel, which transformers would download and run.
         settings = transformers.AutoConfig.from_pretrained(name, attn_implementation=None, **safely)
-        model = transformers.AutoModel.from_pretrained(name, config=settings, dtype=torch.float32, **safely)
+        if getattr(settings, "mask_ratio", 0):  # ViT-MAE hides patches at random even in evaluation.
+            settings.mask_ratio = 0.0
+        options = {"config": settings, "dtype": torch.float32, "output_loading_info": True}
+        model, loading = transformers.AutoModel.from_pretrained(name, **options, **safely)
+    network = _Pooled(getattr(model, "vision_model", model), bool(getattr(processor, "do_flip_channel_order", False)))
+    used = {id(parameter) for parameter in network.parameters() if parameter.requires_grad}
+    if missing := [key for key, own in model.named_parameters() if id(own) in used and key in loading["missing_keys"]]:
+        found = some_of(sorted(loading["unexpected_keys"]), 2) or "no others"
+        raise InputError(
+            f"--encoder {name} has no weights for {some_of(missing, 2)}, which would be random. It has {found}"
+        )
+    return network, _scaling(processor)
+
+
+def _scaling(processor: Any) -> tuple[Any, Any, str]:
+    """The mean and the deviation that scale pixels from 0 to 1 as this processor does, and its interpolation."""
+    normalises = getattr(processor, "do_normalize", False)
+    mean, std = (
+        np.broadcast_to(part, 3) for part in ((processor.image_mean, processor.image_std) if normalises else (0, 1))
+    )
+    white = 255 * processor.rescale_factor if getattr(processor, "do_rescale", True) else 255
+    if getattr(processor, "rescale_offset", False) or getattr(processor, "include_top", False):
+        raise ValueError("its processor scales pixels in a way that comex-fast does not follow")
     interpolation = "bicubic" if int(processor.resample) == 3 else "bilinear"  # Pillow's numbering.
-    return _Pooled(getattr(model, "vision_model", model)), (processor.image_mean, processor.image_std, interpolation)
+    return (mean / round(white, 6)).tolist(), (std / round(white, 6)).tolist(), interpolation
 
 
 class _Pooled(nn.Module):
-    """One feature vector from a Hugging Face vision model."""
+    """One feature vector from a Hugging Face vision model: its pooler's, its class token's, or its patches' mean."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, takes_bgr: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.takes_bgr = model, takes_bgr
         # Published ViT classifiers hold no weights for the pooling layer that the bare model adds.
         if hasattr(getattr(model, "pooler", None), "dense"):
             model.pooler = None
         for name, parameter in model.named_parameters():
             if name.endswith("mask_token"):  # It gets no gradient here, and DDP would wait for one.
                 parameter.requires_grad_(False)
-        self.options = (
-            {"interpolate_pos_encoding": True}
-            if "interpolate_pos_encoding" in signature(model.forward).parameters
-            else {}
+        self.has_class_token = any(
+            name.endswith(("cls_token", "class_embedding")) for name, _ in model.named_parameters()
         )
+        self.takes = tuple(signature(model.forward).parameters)
+        self.options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in self.takes else {}
+        # For the feature store's key: any of these settings may change a feature.
+        settings = {name: value for name, value in model.config.to_dict().items() if name not in _NOT_BEHAVIOUR}
+        self.behaviour = json.dumps([settings, takes_bgr], sort_keys=True, default=str).encode()
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.model(images, **self.options)
-        pooled = getattr(output, "pooler_output", None)
-        return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+        options: dict[str, Any] = dict(self.options)
+        if "noise" in self.takes:  # ViT-MAE orders its patches by this.
+            patches = (images.shape[-1] // self.model.config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=images.device).expand(len(images), -1)
+        output = self.model(images.flip(1) if self.takes_bgr else images, **options)
+        if (pooled := getattr(output, "pooler_output", None)) is not None:
+            return pooled.flatten(1)
+        last = output.last_hidden_state
+        return last.mean((2, 3)) if last.ndim == 4 else last[:, 0] if self.has_class_token else last.mean(1)

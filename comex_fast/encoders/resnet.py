@@ -34,6 +34,14 @@ class ResNet18(ResNet):
             x, shortcut = ops.norm_add_relu(convolve(block.conv2, x), shortcut, block.bn2)
         return self.avgpool(x).flatten(1)
 
+    def layer_means(self, images: Tensor) -> list[Tensor]:
+        """The last four blocks' outputs, each averaged over its positions: [N, channels]."""
+        x, means = self.layer2(self.layer1(self.maxpool(self.relu(self.bn1(self.conv1(images)))))), []
+        for block in (*self.layer3, *self.layer4):
+            x = block(x)
+            means.append(x.mean((2, 3)))
+        return means
+
 
 def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
     """`layer(x)` for a padded 3 x 3 convolution.

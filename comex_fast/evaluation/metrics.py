@@ -9,7 +9,6 @@ from sklearn.preprocessing import normalize
 
 from comex_fast.data.task import UNKNOWN
 from comex_fast.discovery.matching import is_matched
-from comex_fast.evaluation.pile import under_one_match
 from comex_fast.evaluation.protocols import ProtocolAnswers
 
 Metrics = dict[str, Any]
@@ -25,31 +24,15 @@ def matched(clusters: np.ndarray, labels: np.ndarray) -> int:
     return int(is_matched(clusters, labels).sum())
 
 
-def score_pile(
-    answers: np.ndarray, features: np.ndarray, labels: np.ndarray, num_base: int, seed: int, **others: np.ndarray
-) -> Metrics:
-    """All, old and new accuracy on a pile that may hold base classes, beside k-means with their true count.
-
-    `others` are further answers for the pile, each scored as `unlabelled_<name>`.
-    """
-    scored = labels != UNKNOWN
-    if not scored.any():
-        return {}
-    others["kmeans"] = kmeans_clusters(features, len(np.unique(labels[scored])), seed)
-    named = {"unlabelled": answers} | {f"unlabelled_{name}": clusters for name, clusters in others.items()}
-    return {name: under_one_match(clusters[scored], labels[scored], num_base) for name, clusters in named.items()}
-
-
 def score(
     train: ProtocolAnswers,
     train_labels: np.ndarray,
     test: ProtocolAnswers,
     test_labels: np.ndarray,
-    kmeans: np.ndarray | None,
     num_base: int,
     head: int,
 ) -> Metrics:
-    """Every protocol for the chosen head and as the mean over heads. `train` and `kmeans` cover the pile."""
+    """Every protocol for the chosen head and as the mean over heads. `train` covers the pile."""
     is_novel = train_labels >= num_base
     counts = {
         "novel_train": int(is_novel.sum()),
@@ -65,10 +48,7 @@ def score(
         protocol: {name: float(np.mean([scores[protocol][name] for scores in heads])) for name in values}
         for protocol, values in heads[0].items()
     }
-    baseline = {}
-    if kmeans is not None:
-        baseline = _percentages(novel_train=(matched(kmeans[is_novel], train_labels), len(train_labels)))
-    return heads[head] | {"kmeans": baseline, "head": head, "mean_over_heads": means, "images": counts}
+    return heads[head] | {"images": counts} | ({} if test.summed is None else {"head": head, "mean_over_heads": means})
 
 
 def _score_head(
@@ -100,16 +80,19 @@ def _score_head(
         "novel_test": (novel.as_novel[head], novel_labels),
     }
     clusterings = {name: pair for name, pair in clusterings.items() if len(pair[1])}
+    of_heads = {}
+    if base.summed is not None and novel.summed is not None:
+        assert base.official_if_base is not None and novel.official_if_novel is not None
+        of_heads["task_agnostic_uncalibrated"] = agnostic(base.summed[head], novel.summed[head])
+        novel_right = matched(novel.official_if_novel[head], novel_labels)
+        of_heads["task_agnostic_official"] = overall(base.official_if_base[head], novel_right)
     return {
         "task_aware": _percentages(
             **{name: (matched(*pair), len(pair[1])) for name, pair in clusterings.items()},
             base_test=(int((base.as_base[head] == base_labels).sum()), len(base_labels)),
         ),
         "task_agnostic": agnostic(base.agnostic[head], novel.agnostic[head]),
-        "task_agnostic_uncalibrated": agnostic(base.summed[head], novel.summed[head]),
-        "task_agnostic_official": overall(
-            base.official_if_base[head], matched(novel.official_if_novel[head], novel_labels)
-        ),
+        **of_heads,
         "nmi": {name: 100 * float(normalized_mutual_info_score(*pair)) for name, pair in clusterings.items()},
         "ari": {name: 100 * float(adjusted_rand_score(*pair)) for name, pair in clusterings.items()},
     }

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from comex_fast.markdown import markdown_table
+from comex_fast.tables import markdown_table
 
 PROTOCOLS = {
+    "unseen": "unseen images",
     "unlabelled": "unlabelled images",
     "unlabelled_survey": "the survey alone",
     "unlabelled_seeded_kmeans": "seeded k-means, told the count",
@@ -16,6 +17,8 @@ PROTOCOLS = {
     "nmi": "NMI",
     "ari": "ARI",
     "kmeans": "k-means",
+    "before_discovery": "best clustering before discovery",
+    "final_kmeans": "k-means on the final features",
 }
 
 
@@ -39,14 +42,16 @@ def results_rows(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     """A header, and a row for each figure that the labels allowed. Each says which images it covers, and how many."""
     rows = []
     for protocol, title in PROTOCOLS.items():
-        if protocol == "task_agnostic_uncalibrated" and metrics[protocol] == metrics["task_agnostic"]:
+        if protocol == "task_agnostic_uncalibrated" and metrics.get(protocol) == metrics.get("task_agnostic"):
             continue
         for index, (name, value) in enumerate(shown_figures(metrics, protocol).items()):
-            words, sets = (_PILE_SETS if protocol.startswith("unlabelled") else _SETS)[name]
+            words, sets = (_PILE_SETS if protocol.startswith(("unlabelled", "unseen")) else _SETS)[name]
             if "images" in metrics:
                 words += f" ({sum(metrics['images'][each] for each in sets):,})"
-            mean = metrics["mean_over_heads"].get(protocol, {}).get(name)
+            mean = metrics.get("mean_over_heads", {}).get(protocol, {}).get(name)
             rows.append(["" if index else title, words, f"{value:.1f}", "" if mean is None else f"{mean:.1f}"])
+    if "head" not in metrics:
+        return ["Protocol", "Images", "Accuracy (%)"], [row[:-1] for row in rows]
     return ["Protocol", "Images", f"Head {metrics['head']} (%)", "Mean of heads (%)"], rows
 
 
@@ -59,4 +64,9 @@ def shown_figures(metrics: dict[str, Any], protocol: str) -> dict[str, float]:
 
 def results_table(metrics: dict[str, Any]) -> str:
     header, rows = results_rows(metrics)
-    return markdown_table(header, rows, text_columns=2) if rows else "There are no labels to score against."
+    table = markdown_table(header, rows, text_columns=2) if rows else "There are no labels to score against."
+    return f"{table}\n\n{made_by(metrics)}." if "labels_from" in metrics else table
+
+
+def made_by(metrics: dict[str, Any]) -> str:
+    return f"Method {metrics['method']}, recipe {metrics['recipe']}, labels from the {metrics['labels_from']}"

@@ -1,6 +1,6 @@
 """What the model answers for a set of images, under each protocol."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -11,12 +11,12 @@ from torch.nn.functional import pad
 from comex_fast.config import Config
 from comex_fast.inference.predictor import CHUNK, Predictor, agnostic_logits
 from comex_fast.inference.scores import Scores
-from comex_fast.method.model import Model
+from comex_fast.method.model import Model, ModelWithHeads
 
 
 @dataclass(frozen=True)
 class ProtocolAnswers:
-    """Class numbers [H, N], for each head and image."""
+    """Class numbers [H, N], for each head and image. A model without heads has one row, and only the first three."""
 
     as_base: np.ndarray
     """Among the base classes only."""
@@ -24,17 +24,17 @@ class ProtocolAnswers:
     """Among the Cn clusters only, counted from 0."""
     agnostic: np.ndarray
     """Among all classes, by the one predictor."""
-    summed: np.ndarray
+    summed: np.ndarray | None = None
     """Among all classes, by the experts' summed logits. Without calibration, that is the one predictor."""
-    official_if_base: np.ndarray
+    official_if_base: np.ndarray | None = None
     """Among all classes, as the official code answers for an image that it knows to be base."""
-    official_if_novel: np.ndarray
+    official_if_novel: np.ndarray | None = None
 
     @classmethod
     @torch.no_grad()
     def of(cls, model: Model, features: Tensor, config: Config) -> Self:
         if not len(features):  # Nothing was held out, or a survey found nothing novel.
-            return cls(*(np.zeros((model.experts.num_heads, 0), np.int64) for _ in fields(cls)))
+            return cls.of(model, torch.zeros(1, features.shape[1]), config).take(np.zeros(1, bool))
         chunks = (chunk.to(model.device) for chunk in features.split(CHUNK))
         answers = zip(*(_answers(model, chunk, config) for chunk in chunks), strict=True)
         return cls(*(torch.cat(parts, 1).cpu().numpy() for parts in answers))
@@ -46,19 +46,21 @@ class ProtocolAnswers:
         naming, head = predictor.naming, predictor.head
         as_novel, agnostic = self.as_novel.copy(), self.agnostic.copy()
         as_novel[head] = np.array(naming.label_of[naming.num_base :])[as_novel[head]]
-        agnostic[head] = predictor.choose(features)[1].numpy()
+        agnostic[head] = predictor.places_by_rule(features)
         return replace(self, as_novel=as_novel, agnostic=agnostic)
 
     def take(self, images: np.ndarray) -> Self:
-        return type(self)(*(getattr(self, field.name)[:, images] for field in fields(self)))
+        return type(self)(*(answers[:, images] for answers in vars(self).values() if answers is not None))
 
 
 def _answers(model: Model, features: Tensor, config: Config) -> tuple[Tensor, ...]:
-    features = model.whitening(features)
+    features, (cb, cn) = model.whitening(features), config.data.classes
+    if not isinstance(model, ModelWithHeads):
+        logits = agnostic_logits(model, features, config)
+        return logits[..., :cb].argmax(-1), logits[..., cb:].argmax(-1), logits.argmax(-1)
     scores = Scores.of(model.experts, features, config.prediction.batch_expert_weight)
-    heads, cb, cn = model.experts.num_heads, model.experts.num_base, model.experts.num_novel
     return (
-        scores.base.argmax(-1).expand(heads, -1),
+        scores.base.argmax(-1).expand(model.experts.num_heads, -1),
         scores.novel.argmax(-1),
         (scores.joint if model.readout is None else agnostic_logits(model, features, config)).argmax(-1),
         scores.joint.argmax(-1),

@@ -1,14 +1,15 @@
-"""A sweep's means and spreads, as Markdown, CSV and a plot."""
+"""A sweep's means and spreads, as Markdown, LaTeX, CSV and a plot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
+from comex_fast.csv_output import write_csv
 from comex_fast.evaluation.metrics_text import PROTOCOLS, shown_figures
-from comex_fast.files import replacing, write_csv
-from comex_fast.markdown import markdown_table
+from comex_fast.files import check_replaceable, own_output, replacing
+from comex_fast.tables import latex_table, markdown_table
 
 _COLUMNS = {
     "unlabelled.all": "Unlabelled: all",
@@ -24,6 +25,8 @@ _COLUMNS = {
     "task_agnostic_uncalibrated.all": "Uncalibrated: all",
     "task_agnostic_official.all": "Official way: all",
 }
+_MADE_BY = {"method": "Method", "recipe": "Recipe", "labels_from": "Labels from"}
+_FILES = ("summary.md", "summary.tex", "summary.csv", "runs.csv", "summary.png")
 _PLOTTED = {
     "unlabelled.all": "unlabelled images, all",
     "task_aware.novel_train": "task-aware, novel train",
@@ -34,40 +37,65 @@ _PLOTTED = {
 @dataclass(frozen=True)
 class Row:
     name: str
-    runs: list[dict[str, Any]]
+    runs: dict[int, dict[str, Any]]
     """Each seed's metrics."""
     published: dict[str, float]
+
+    @property
+    def made_by(self) -> list[str]:
+        return [next(iter(self.runs.values()))[name] for name in _MADE_BY]
 
     def spreads(self) -> dict[str, tuple[float, float | None]]:
         """Each metric's mean and sample standard deviation, which one seed does not have."""
         values = {
-            f"{protocol}.{name}": [run[protocol][name] for run in self.runs]
+            f"{protocol}.{name}": [run[protocol][name] for run in self.runs.values() if name in run.get(protocol, {})]
             for protocol in PROTOCOLS
-            for name in shown_figures(self.runs[0], protocol)
+            for name in shown_figures(next(iter(self.runs.values())), protocol)
         }
         return {metric: (mean(seeds), stdev(seeds) if len(seeds) > 1 else None) for metric, seeds in values.items()}
 
 
-def write_summary(rows: Sequence[Row], folder: Path) -> str:
-    """Write summary.md, summary.csv and summary.png, and return the first."""
+class Summary(NamedTuple):
+    table: str
+    """summary.md"""
+    runs: dict[str, dict[int, dict[str, Any]]]
+    """The metrics, by variant and seed."""
+
+
+def check_summary_place(folder: Path) -> None:
+    for name in _FILES:
+        check_replaceable(folder / name)
+
+
+def write_summary(rows: Sequence[Row], folder: Path) -> Summary:
     columns = {metric: title for metric, title in _COLUMNS.items() if any(metric in row.spreads() for row in rows)}
-    cells = [[row.name, *(_cell(row, metric) for metric in columns)] for row in rows]
+    header = ["Variant", *_MADE_BY.values(), *columns.values()]
+    cells = [[row.name, *row.made_by, *(_cell(row, metric) for metric in columns)] for row in rows]
     caption = f"Accuracy in percent: mean ± standard deviation over {len(rows[0].runs)} seeds."
     caption += " The paper's figures are in brackets." * any(row.published for row in rows)
-    text = f"{markdown_table(['Variant', *columns.values()], cells)}\n\n{caption}\n"
-    with replacing(folder / "summary.md", "w", encoding="utf-8") as file:
-        file.write(text)
-    write_csv(
-        folder / "summary.csv",
-        ["variant", "metric", "mean", "std", "seeds", "published"],
-        (
-            [row.name, metric, *spread, len(row.runs), row.published.get(metric)]
+    text = f"{markdown_table(header, cells, 1 + len(_MADE_BY))}\n\n{caption}\n"
+    markdown, latex, means, each_run, plot = (folder / name for name in _FILES)
+    for path, content in (markdown, text), (latex, f"{latex_table(header, cells, 1 + len(_MADE_BY))}\n% {caption}\n"):
+        with own_output(path), replacing(path, "w", encoding="utf-8") as file:
+            file.write(content)
+    with own_output(means):
+        lines = (
+            [row.name, metric, *spread, len(row.runs), row.published.get(metric), *row.made_by]
             for row in rows
             for metric, spread in row.spreads().items()
-        ),
-    )
-    _plot(rows, folder / "summary.png")
-    return text
+        )
+        write_csv(means, ["variant", "metric", "mean", "std", "seeds", "published", *_MADE_BY], lines)
+    with own_output(each_run):
+        metrics = [metric.split(".") for metric in dict.fromkeys(metric for row in rows for metric in row.spreads())]
+        lines = (
+            [row.name, seed, *row.made_by, *(run.get(protocol, {}).get(name) for protocol, name in metrics)]
+            for row in rows
+            for seed, run in row.runs.items()
+        )
+        write_csv(each_run, ["variant", "seed", *_MADE_BY, *map(".".join, metrics)], lines)
+    with own_output(plot):
+        _plot(rows, plot)
+    return Summary(text, {row.name: row.runs for row in rows})
 
 
 def _cell(row: Row, metric: str) -> str:
@@ -94,4 +122,5 @@ def _plot(rows: Sequence[Row], path: Path) -> None:
     axes.grid(axis="x", alpha=0.3)
     if axes.containers:
         figure.legend(loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=110)
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=110)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from comex_fast.bars import chore
 from comex_fast.config import Augmentation
 from comex_fast.data.colour import Colour, draw_colours, standardise
 from comex_fast.data.crops import Crops, evaluation_crops, random_crops
@@ -14,6 +13,7 @@ from comex_fast.data.loader import Loader, upload
 from comex_fast.data.prefetch import prefetched
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.machine.process import Machine, return_freed_memory
+from comex_fast.progress_bars import with_progress
 
 PLAIN = 0
 """The view that evaluation and prediction take. Those from 1 on are augmented."""
@@ -28,8 +28,13 @@ def encode(
     machine: Machine,
     views: Sequence[int] = (PLAIN,),
     recipe: Augmentation = Augmentation(),
+    *,
+    summarise: bool = False,
 ) -> Iterator[tuple[np.ndarray, Tensor]]:
-    """Each batch of `rows`, with its float32 features [n, views, D] on the CPU. A picture is decoded once for all."""
+    """Each batch of `rows`, with its float32 features [n, views, D] on the CPU. A picture is decoded once for all.
+
+    With `summarise`, the features are the encoder's `summary`.
+    """
     runtime, preprocessing = machine.runtime, encoder.preprocessing
     colour, augmented = Colour(recipe, preprocessing), [view for view in views if view != PLAIN]
 
@@ -46,14 +51,14 @@ def encode(
         with runtime.autocast():
             for view, (crops,) in zip(views, loaded, strict=False):
                 images = standardise(crops, preprocessing) if view == PLAIN else colour(crops, colours[view])
-                features.append(encoder(images).float())
+                features.append(encoder.summary(images) if summarise else encoder(images).float())
         return torch.stack(features, 1).cpu()
 
     encoder.eval()
     batches = [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
     loading = prefetched(load, batches, loader.prefetch, runtime.device)
     is_quiet = len(batches) == 1 or not machine.world.is_first
-    shown = chore(loading, "features", len(batches), unit="batch", disable=is_quiet)
+    shown = with_progress(loading, "features", len(batches), unit="batch", disable=is_quiet)
     for number, (loaded, batch) in enumerate(zip(shown, batches, strict=True), 1):
         yield batch, features_of(loaded)
         if number % _RETURN_MEMORY_EVERY == 0 and runtime.device.type == "cpu":

@@ -23,6 +23,11 @@ from comex_fast.machine.world import World
 logger = logging.getLogger(__name__)
 # Raise this when decoding, cropping or colouring changes what a view looks like.
 _VERSION = 2
+_PREPROCESSING = "image_size centre_crop interpolation mean std treat_as_large"
+_AUGMENTATION = (
+    "min_area pad pad_prob rotate flip_prob jitter jitter_prob grey_prob blur_prob solarise_prob equalise_prob noise "
+    "small_crops small_size small_area small_probs"
+)
 
 
 class FeatureSource(Protocol):
@@ -40,11 +45,19 @@ class LiveFeatures:
         self.encoder, self.loader, self.machine, self.damaged = encoder, loader, machine, loader.damaged
 
     def features(self, rows: np.ndarray) -> Tensor:
+        return self._encode(rows, self.encoder.dim, summarise=False)
+
+    def summaries(self, rows: np.ndarray) -> Tensor:
+        """As `features`, by the encoder's `summary`."""
+        _, first = next(encode(self.encoder, self.loader, rows[:1], self.machine, summarise=True))
+        return self._encode(rows, first.shape[-1], summarise=True)
+
+    def _encode(self, rows: np.ndarray, width: int, summarise: bool) -> Tensor:
         world = self.machine.world
         world.share_buffers(self.encoder)
         # One block, made first. A small tensor kept from each batch would pin the heap around it.
-        own, done = torch.empty(len(rows[world.shard]), self.encoder.dim), 0
-        for batch, features in encode(self.encoder, self.loader, rows[world.shard], self.machine):
+        own, done = torch.empty(len(rows[world.shard]), width), 0
+        for batch, features in encode(self.encoder, self.loader, rows[world.shard], self.machine, summarise=summarise):
             own[done : done + len(batch)] = features[:, 0]
             done += len(batch)
         return _from_all_ranks(own, self.damaged, world)
@@ -106,9 +119,16 @@ class StoredFeatures:
         return features, list(loader.damaged)
 
     def _view_digest(self, view: int) -> int:
-        recipe = None if view == PLAIN else self.recipe
-        facts = _VERSION, self.encoder.preprocessing, self.machine.runtime.precision, view, recipe
-        return digest_of(repr(facts).encode())
+        """Stored records are found by this text, so it is spelt out here and does not follow the settings' classes."""
+        preprocessing = _spelt("Preprocessing", self.encoder.preprocessing, _PREPROCESSING)
+        recipe = None if view == PLAIN else _spelt("Augmentation", self.recipe, _AUGMENTATION)
+        cutout = f", {self.recipe.cutout}" if recipe and self.recipe.cutout else ""
+        precision = self.machine.runtime.precision
+        return digest_of(f"({_VERSION}, {preprocessing}, {precision!r}, {view}, {recipe}{cutout})".encode())
+
+
+def _spelt(title: str, settings: object, names: str) -> str:
+    return f"{title}({', '.join(f'{name}={getattr(settings, name)!r}' for name in names.split())})"
 
 
 def encoder_digest(encoder: Encoder) -> int:

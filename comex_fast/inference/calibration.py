@@ -9,16 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, normalize
 
-_MOST_IMAGES = 100_000
+_FEWEST_IMAGES, _MOST_IMAGES, _IMAGES_PER_CLASS = 5000, 100_000, 100
 _PENALTY = 0.05
 _ITERATIONS = 60
 # Unit features need large weights, and L-BFGS reaches them sooner when it works on a tenth of their size.
 _SCALE = 10.0
 
 
-def choose_images(base: int, novel: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Positions in the two sets: all of them, or a sample that keeps the sets' proportion."""
-    chosen = np.sort(np.random.default_rng(seed).permutation(base + novel)[:_MOST_IMAGES])
+def choose_images(base: int, novel: int, seed: int, classes: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Positions in the two sets: all of them, or a sample that keeps the sets' proportion.
+
+    Where each image costs a pass through the encoder, the number of `classes` bounds the sample.
+    """
+    most = _MOST_IMAGES if classes is None else min(_MOST_IMAGES, max(_FEWEST_IMAGES, _IMAGES_PER_CLASS * classes))
+    chosen = np.sort(np.random.default_rng(seed).permutation(base + novel)[:most])
     return chosen[chosen < base], chosen[chosen >= base] - base
 
 

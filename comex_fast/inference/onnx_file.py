@@ -25,13 +25,26 @@ TOLERANCE = 0.02
 class _Deployed(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
-        self.predictor, self.scorer = classifier.predictor, classifier.scorer
+        self.predictor, self.can_reject = classifier.predictor, _can_reject(classifier)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         encoder = self.predictor.model.encoder
         crops = _evaluation_crops(images, encoder.preprocessing)
         features = encoder(standardise(crops, encoder.preprocessing))
-        return tuple(part(features) for part in (self.predictor, self.scorer) if part is not None)
+        probabilities = self.predictor(features)
+        if self.predictor.recognition is None:
+            return (probabilities if self.can_reject else probabilities[:, :-1],)
+        familiarity, columns = self.predictor.recognition(features), probabilities.shape[1]
+        rejected = (torch.arange(columns) == columns - 1).float()
+        return torch.where(
+            familiarity[:, None] < self.predictor.default_threshold, rejected, probabilities
+        ), familiarity
+
+
+def _can_reject(classifier: Classifier) -> bool:
+    """Then the file has a last label that is blank, so that the likeliest label is always `predict`'s."""
+    predictor = classifier.predictor
+    return predictor.recognition is not None or len(classifier.labels) in predictor.naming.label_of
 
 
 def onnx_file(classifier: Classifier) -> bytes:
@@ -46,7 +59,7 @@ def onnx_file(classifier: Classifier) -> bytes:
                 _Deployed(classifier).eval(),
                 (torch.zeros(2, 37, 41, 3, dtype=torch.uint8),),
                 input_names=["images"],
-                output_names=["probabilities"] + ["familiarity"] * (classifier.scorer is not None),
+                output_names=["probabilities"] + ["familiarity"] * (classifier.predictor.recognition is not None),
                 dynamic_shapes=(sizes,),
                 opset_version=_OPSET,
                 verbose=False,
@@ -65,10 +78,14 @@ def onnx_file(classifier: Classifier) -> bytes:
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     for picture in _trial_pictures():
-        probabilities = session.run(None, {"images": picture[None]})[0][0]
+        probabilities, *familiarity = (output[0] for output in session.run(None, {"images": picture[None]}))
         (answer,) = classifier.predict(Image.fromarray(picture))
-        if not (gap := abs(probabilities[classifier.labels.index(answer.label)] - answer.confidence)) <= TOLERANCE:
-            raise TrainingError(f"in onnxruntime a confidence differs by {gap:.3f}, so nothing was written")
+        if answer.label and not (familiarity and probabilities[-1] == 1):
+            gap = abs(probabilities[classifier.labels.index(answer.label)] - answer.confidence)
+        else:  # A rejected picture has no confidence there, and one at the threshold may fall to either side.
+            gap = abs(familiarity[0] - classifier.familiarity(Image.fromarray(picture))[0]) if familiarity else 0
+        if not gap <= TOLERANCE:
+            raise TrainingError(f"in onnxruntime an answer differs by {gap:.3f}, so nothing was written")
     return content
 
 
@@ -92,10 +109,11 @@ def _evaluation_crops(images: Tensor, preprocessing: Preprocessing) -> Tensor:
 
 
 def _metadata(classifier: Classifier) -> dict[str, str]:
-    naming = classifier.predictor.naming
+    places = [*range(len(classifier.labels)), *[-1] * _can_reject(classifier)]
+    answers = [classifier.predictor.answer(place, 0) for place in places]
     return {
-        "labels": json.dumps(naming.labels),
-        "kinds": json.dumps([naming.kind(place) for place in range(len(naming.labels))]),
+        "labels": json.dumps([answer.label for answer in answers]),
+        "kinds": json.dumps([answer.kind for answer in answers]),
         "input": "Upright RGB pictures of any one size, as uint8 [batch, height, width, 3]. The graph resizes them.",
         "preprocessing": json.dumps(vars(classifier.model.encoder.preprocessing)),
     }

@@ -1,6 +1,6 @@
 """The one predictor for base and novel classes together, under the user's names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import starmap
 from numbers import Integral
 from pathlib import Path
@@ -9,17 +9,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import normalize, one_hot, pad
 
 from comex_fast.config import Config
+from comex_fast.csv_output import write_csv
 from comex_fast.errors import InputError
-from comex_fast.files import write_csv
 from comex_fast.inference.naming import Naming
+from comex_fast.inference.recognition import UNFAMILIAR, Recognition
 from comex_fast.inference.scores import Scores
-from comex_fast.method.model import Model
+from comex_fast.method.model import Model, ModelWithHeads
 
 REJECTED = "rejected"
 CHUNK = 1024  # The logits of all ImageNet would not fit at once.
+_LEAD = 0.02
 
 
 class Answer(NamedTuple):
@@ -29,81 +31,124 @@ class Answer(NamedTuple):
     """base, novel or rejected"""
     confidence: float
 
-    def rejected(self) -> "Answer":
-        return Answer("", REJECTED, self.confidence)
-
 
 class Predictor(nn.Module):
-    """The encoder's features [N, D] -> the probability of each of `naming.labels`, [N, labels]."""
+    """The encoder's features [N, D] -> [N, labels + 1]: the probability of each of `naming.labels`, then of none."""
 
     merged: Tensor
+    label_of: Tensor
 
-    def __init__(self, model: Model, config: Config, naming: Naming) -> None:
+    def __init__(self, model: Model, config: Config, naming: Naming, recognition: Recognition | None = None) -> None:
         super().__init__()
-        self.model, self.config, self.naming, self.head = model.eval(), config, naming, model.best_head
-        self.base = naming.num_base
-        cluster_labels = torch.tensor(naming.label_of[self.base :], device=model.device)
-        self.register_buffer("merged", one_hot(cluster_labels, len(naming.labels)).float())
+        self.model, self.config, self.naming, self.recognition = model.eval(), config, naming, recognition
+        self.head, self.base = model.best_head, naming.num_base
+        self.register_buffer("label_of", torch.tensor(naming.label_of, device=model.device))
+        self.register_buffer("merged", one_hot(self.label_of[self.base :], len(naming.labels) + 1).float())
 
     def forward(self, features: Tensor) -> Tensor:
+        probabilities = self.by_rule(features)
+        if self.recognition is None:
+            return probabilities
+        recalled = self.recognition.recall(features)
+        places = self.label_of[recalled.groups.clamp(min=0)][:, None]
+        own = (torch.arange(probabilities.shape[1], device=places.device) == places).float()
+        # A remembered photo's label gets just enough to lead, or all if it is the user's word.
+        rival, lacking = (probabilities * (1 - own)).amax(1, keepdim=True), (probabilities * own).sum(1, keepdim=True)
+        lacking = (rival + _LEAD - lacking).clamp(min=0)
+        raised = torch.where(recalled.is_certain[:, None], own, (probabilities + lacking * own) / (1 + lacking))
+        return torch.where((recalled.is_known & (recalled.groups >= 0))[:, None], raised, probabilities)
+
+    def by_rule(self, features: Tensor) -> Tensor:
+        """As if it remembered no photo."""
         probabilities = self._logits(features).softmax(-1)
-        base = nn.functional.pad(probabilities[:, : self.base], (0, len(self.naming.labels) - self.base))
+        base = pad(probabilities[:, : self.base], (0, self.merged.shape[1] - self.base))
         return base + probabilities[:, self.base :] @ self.merged
 
+    def familiarity(self, features: Tensor) -> Tensor:
+        if self.recognition is None:
+            raise InputError("this run has no familiarity score; train it again with --labelled or --survey")
+        return self.recognition(features.to(self.model.device))
+
     def _logits(self, features: Tensor) -> Tensor:
-        return agnostic_logits(self.model, self.model.whitening(features), self.config)[self.head]
+        whitened = self.model.whitening(features)
+        if self.recognition is not None and self.recognition.readout is not None:
+            return self.recognition.readout(normalize(whitened, dim=-1))
+        return agnostic_logits(self.model, whitened, self.config)[self.head]
 
     @torch.no_grad()
-    def probabilities(self, features: Tensor) -> Tensor:
-        """[N, base classes and clusters] on the CPU, before any merge."""
-        return torch.cat(
-            [self._logits(chunk.to(self.model.device)).softmax(-1).cpu() for chunk in features.split(CHUNK)]
-        )
-
     def groups(self, features: Tensor) -> np.ndarray:
-        """Each image's likeliest base class or cluster."""
-        return self.probabilities(features).argmax(1).numpy()
+        """Each image's likeliest base class or cluster, before any merge."""
+        return torch.cat([self._logits(chunk).argmax(1).cpu() for chunk in self._chunks(features)]).numpy()
 
     @torch.no_grad()
-    def rank(self, features: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        """The confidences and the places in `naming.labels` of each image's likeliest labels: [N, k] on the CPU."""
-        k, confidences, places = min(k, len(self.naming.labels)), [], []
-        for chunk in features.split(CHUNK):
-            probabilities = self(chunk.to(self.model.device))
-            best = probabilities.max(-1, keepdim=True) if k == 1 else probabilities.topk(k)
-            confidences.append(best.values.cpu())
-            places.append(best.indices.cpu())
-        return torch.cat(confidences).clamp(max=1), torch.cat(places)
+    def places(self, features: Tensor) -> np.ndarray:
+        """Each image's likeliest place in `naming.labels`, or -1 where that is no class."""
+        places = torch.cat([self(chunk).argmax(1).cpu() for chunk in self._chunks(features)]).numpy()
+        return np.where(places == len(self.naming.labels), -1, places)
 
-    def choose(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's confidence and its place in `naming.labels`."""
-        confidences, places = self.rank(features, 1)
-        return confidences[:, 0], places[:, 0]
+    @torch.no_grad()
+    def places_by_rule(self, features: Tensor) -> np.ndarray:
+        """Each image's likeliest place in `naming.labels`, for scoring images that it must not remember."""
+        return torch.cat([self.by_rule(chunk)[:, :-1].argmax(1).cpu() for chunk in self._chunks(features)]).numpy()
 
-    def ranked_answers(self, features: Tensor, k: int = 1, reject_below: float = 0.0) -> list[list[Answer]]:
-        def answer(confidence: float, place: int) -> Answer:
-            given = Answer(self.naming.labels[place], self.naming.kind(place), confidence)
-            return given.rejected() if confidence < reject_below else given
+    @torch.no_grad()
+    def confidences(self, features: Tensor, places: np.ndarray) -> np.ndarray:
+        """In these places of the labels, or in the likeliest label where a place is -1."""
+        parts = []
+        for chunk, own in zip(self._chunks(features), torch.from_numpy(places).split(CHUNK), strict=True):
+            probabilities = self(chunk)[:, :-1].cpu()
+            parts.append(torch.where(own < 0, probabilities.amax(1), probabilities[torch.arange(len(own)), own]))
+        return torch.cat(parts).clamp(max=1).numpy()
 
-        confidences, places = self.rank(features, k)
-        return [list(map(answer, *row)) for row in zip(confidences.tolist(), places.tolist(), strict=True)]
+    @torch.no_grad()
+    def ranked_answers(
+        self, features: Tensor, k: int, reject_below: float = 0.0, reject_unfamiliar: float | None = None
+    ) -> list[list[Answer]]:
+        """For each image, its `k` likeliest labels."""
+        threshold = self.default_threshold if reject_unfamiliar is None else reject_unfamiliar
+        probabilities = self(features.to(self.model.device)).cpu()
+        is_rejected = probabilities.argmax(1) == len(self.naming.labels)
+        if threshold:
+            is_rejected |= self.familiarity(features).cpu() < threshold
+        # Of equal ones the first leads, as in the ONNX file's argmax.
+        confidences, places = probabilities[:, :-1].clamp(max=1).sort(descending=True, stable=True)
+        rows = zip(confidences[:, :k].tolist(), places[:, :k].tolist(), is_rejected.tolist(), strict=True)
+        return [
+            [
+                self.answer(-1 if rejected or confidence < reject_below else place, confidence)
+                for confidence, place in zip(*row, strict=True)
+            ]
+            for *row, rejected in rows
+        ]
 
-    def answers(self, features: Tensor, reject_below: float = 0.0) -> list[Answer]:
-        return [best for (best,) in self.ranked_answers(features, 1, reject_below)]
+    @property
+    def default_threshold(self) -> float:
+        return 0.0 if self.recognition is None else UNFAMILIAR
+
+    def answer(self, place: int, confidence: float) -> Answer:
+        """For a place in `naming.labels`, or -1."""
+        if place < 0:
+            return Answer("", REJECTED, confidence)
+        return Answer(self.naming.labels[place], self.naming.kind(place), confidence)
+
+    def _chunks(self, features: Tensor) -> Iterator[Tensor]:
+        return (chunk.to(self.model.device) for chunk in features.split(CHUNK))
 
 
 def agnostic_logits(model: Model, whitened: Tensor, config: Config) -> Tensor:
     """The one predictor's logits for each head: [N, D] -> [H, N, Cb + Cn]."""
     if model.readout is not None:
-        return model.readout(normalize(whitened, dim=-1)).expand(model.experts.num_heads, -1, -1)
+        heads = model.experts.num_heads if isinstance(model, ModelWithHeads) else 1
+        return model.readout(normalize(whitened, dim=-1)).expand(heads, -1, -1)
+    assert isinstance(model, ModelWithHeads)
     architecture, batch_weight = config.architecture, config.prediction.batch_expert_weight
     experts = architecture.class_experts + architecture.batch_experts * batch_weight
     return Scores.of(model.experts, whitened, batch_weight).joint / (config.objective.temperature * experts)
 
 
-def check_thresholds(reject_below: float, reject_unfamiliar: float) -> None:
+def check_thresholds(reject_below: float, reject_unfamiliar: float | None) -> None:
     for flag, value in ("--reject-below", reject_below), ("--reject-unfamiliar", reject_unfamiliar):
-        if not 0 <= value <= 1:
+        if value is not None and not 0 <= value <= 1:
             raise InputError(f"{flag} must be from 0 to 1, not {value}")
 
 

@@ -7,7 +7,10 @@ from pathlib import Path
 
 from torch.utils.flop_counter import FlopCounterMode
 
+from comex_fast.config import Config
 from comex_fast.data.task import Task
+from comex_fast.machine.world import World
+from comex_fast.method.model import Model
 from comex_fast.runs.folder import RunFolder
 from comex_fast.training import arithmetic
 from comex_fast.training.phases import Phase
@@ -15,9 +18,9 @@ from comex_fast.training.trainer import Trainer
 
 
 @contextmanager
-def costing(stage: str, trainer: Trainer, run: RunFolder) -> Iterator[None]:
+def costing(stage: str, run: RunFolder, world: World) -> Iterator[None]:
     """For a stage that fits something at once. It is counted as it runs, with any pass through the encoder."""
-    began, world = time.perf_counter(), trainer.machine.world
+    began = time.perf_counter()
     with FlopCounterMode(display=False) as counter:
         yield
     # The ranks share a pass through the encoder, which is nearly all of such a stage.
@@ -37,10 +40,8 @@ def enter_phase(phase: Phase, trainer: Trainer, run: RunFolder) -> None:
         run.ledger.enter(phase.name, flop=arithmetic.of_phase(phase, trainer.model, trainer.config))
 
 
-def enter_stored_features(task: Task, trainer: Trainer, run: RunFolder, seconds: float) -> None:
+def enter_stored_features(task: Task, model: Model, config: Config, run: RunFolder, seconds: float) -> None:
     """A frozen encoder's arithmetic counts whole, also where the feature store spared it."""
-    config = trainer.config
-    if config.architecture.frozen_views and trainer.machine.world.is_first:
-        views = (1 + config.architecture.frozen_views) * (len(task.base) + len(task.novel))
-        each = arithmetic.of_image(trainer.model, config.preprocessing.image_size, trains=False)
-        run.ledger.enter("features", flop=views * each, seconds=run.ledger.entry("features")["seconds"] + seconds)
+    views = (1 + config.architecture.frozen_views * config.trains) * (len(task.base) + len(task.novel))
+    each = arithmetic.of_image(model, config.preprocessing.image_size, trains=False)
+    run.ledger.enter("features", flop=views * each, seconds=run.ledger.entry("features")["seconds"] + seconds)

@@ -25,7 +25,7 @@ from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
 from comex_fast.ops import Ops
 from comex_fast.presets import preset
-from comex_fast.runs.folder import package_versions
+from comex_fast.runs.provenance import package_versions
 from comex_fast.training.cuda_graph import WARM_UP_CALLS
 from comex_fast.training.kernel_check import crop_faults, encoder_faults, objective_faults
 from comex_fast.training.loader_choice import build_loader

@@ -6,31 +6,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 from torch import Tensor, nn
 
 from comex_fast.config import Config
-from comex_fast.data.datasets import read_dataset
+from comex_fast.data.datasets import as_many, read_dataset
 from comex_fast.data.images import Images
 from comex_fast.data.index import index_folder
 from comex_fast.data.pictures import why_unreadable
 from comex_fast.data.probing import Kind
-from comex_fast.encoders.hub import build_encoder
 from comex_fast.errors import InputError, some_of
-from comex_fast.jobs.parts import stored_features
+from comex_fast.jobs.opening import stored_features, trained_model
 from comex_fast.machine.process import Machine, seed_torch, using
 from comex_fast.machine.runtime import resolve
 from comex_fast.machine.world import World
+from comex_fast.method.model import encoder_for
+from comex_fast.runs.folder import RunFolder
 
 
-def embed(pictures: Any, config: Config, module: nn.Module | None) -> Tensor:
+def embed(pictures: Any, config: Config, module: nn.Module | None, run: RunFolder | None = None) -> Tensor:
+    """With a `run`, by its trained encoder."""
     images = _images(pictures, config.cache_folder)
     _refuse_unreadable(images, np.flatnonzero(images.kinds == Kind.DAMAGED).tolist())
     machine = Machine(resolve(config.execution), World())  # Under torchrun, each rank embeds what it is given.
     device = machine.runtime.device
     with using(device):
         seed_torch(config.schedule.seed, device)
-        encoder = build_encoder(config.architecture.encoder, config.preprocessing, module).channels_last().to(device)
+        encoder = (
+            trained_model(run, config, machine).encoder
+            if run
+            else encoder_for(config, module).channels_last().to(device)
+        )
         source = stored_features(images, encoder, config, machine)
         features = source.features(np.arange(len(images)))
     _refuse_unreadable(images, sorted(source.damaged))
@@ -41,8 +46,7 @@ def _images(pictures: Any, cache_dir: Path) -> Images:
     is_path = isinstance(pictures, str | os.PathLike)
     if is_path and Path(pictures).expanduser().is_dir():
         return index_folder(Path(pictures).expanduser(), cache_dir)
-    if is_path or isinstance(pictures, Image.Image):
-        pictures = [pictures]
+    pictures = as_many(pictures)
     return read_dataset(list(pictures) if isinstance(pictures, Iterator) else pictures, "images", cache_dir)[0]
 
 

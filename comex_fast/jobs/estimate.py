@@ -6,11 +6,14 @@ from collections.abc import Callable
 from contextlib import closing
 
 from comex_fast.config import Config
-from comex_fast.jobs.parts import announce, new_model, open_feed, read_task
+from comex_fast.errors import InputError
+from comex_fast.jobs.opening import announce, new_model, open_feed, read_task
 from comex_fast.machine.memory import advising_on_memory
 from comex_fast.machine.process import started
 from comex_fast.machine.runtime import wait_for
-from comex_fast.markdown import markdown_table
+from comex_fast.method.model import ModelWithHeads
+from comex_fast.tables import markdown_table
+from comex_fast.training import arithmetic
 from comex_fast.training.kernel_choice import choose_encoder_kernels, choose_objective_kernels
 from comex_fast.training.phases import Phase, plan_discovery, plan_pretraining
 from comex_fast.training.trainer import Trainer
@@ -20,12 +23,15 @@ _MOST_STEPS = 200
 
 
 def estimate(config: Config) -> str:
-    rows, total = [], 0.0
+    if not config.trains:
+        raise InputError("--estimate times steps of training, and this run has none: its time is the encoder's pass")
+    rows, total, flop = [], 0.0, 0
     with started(config.execution) as machine, advising_on_memory(config):
         task, _ = read_task(config, machine)
         announce(machine)
         config, ranks = config.with_settings(num_base_classes=len(task.base_names)), machine.world.size
         model = new_model(config, machine)
+        assert isinstance(model, ModelWithHeads)
         phases = plan_pretraining(task, config, ranks), plan_discovery(task, config, ranks)
         kernels = choose_encoder_kernels(model, phases[1], config, machine)
         feed = open_feed(task, model, config, machine)
@@ -34,6 +40,7 @@ def estimate(config: Config) -> str:
                 feed.keep(task.novel)
             kernels |= choose_objective_kernels(model, phase, config, machine)
             trainer = Trainer(config, machine, model, feed, kernels)
+            flop += arithmetic.of_phase(phase, model, config) + arithmetic.of_renewals(phase, model)
             for size, epochs in Counter(map(phase.image_size, range(phase.epochs))).items():
                 start_up, compute, data, together = _time_steps(trainer, phase, size)
                 seconds = start_up + together * epochs * phase.sampler.steps_per_epoch
@@ -44,7 +51,8 @@ def estimate(config: Config) -> str:
         if not machine.world.is_first:
             return ""
     header = ["Phase", "Limited by", "Compute alone (images/s)", "Data alone", "Together", "Time"]
-    return f"{markdown_table(header, rows, text_columns=2)}\nProjected length, without evaluation: {_duration(total)}"
+    totals = f"Projected length, without evaluation: {_duration(total)}\nArithmetic: {flop / 1e15:.3g} PFLOP"
+    return f"{markdown_table(header, rows, text_columns=2)}\n{totals}"
 
 
 def _time_steps(trainer: Trainer, phase: Phase, size: int) -> tuple[float, float, float, float]:
@@ -64,7 +72,7 @@ def _time_steps(trainer: Trainer, phase: Phase, size: int) -> tuple[float, float
 
     began = time.perf_counter()
     draws = phase.sampler.draws(0, 4 * _MOST_STEPS)
-    with closing(trainer.feed.batches(draws, lambda _: size)) as batches, closing(trainer.build_step(phase)) as step:
+    with closing(trainer.build_step(phase)) as step, closing(trainer.feed.batches(draws, lambda _: size)) as batches:
         batch = next(batches)
         for _ in range(step.start_up_calls):
             step(batch)

@@ -1,29 +1,34 @@
 """`evaluate` and `report`: a finished run, opened again on the images that are there now."""
 
 import copy
+import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from comex_fast import limits
-from comex_fast.config import Config, Execution
-from comex_fast.data.images import Images
-from comex_fast.data.index import index_files
-from comex_fast.data.task import UNKNOWN, Task, Truth
+from comex_fast.config import DATASET, LOCATIONS, Config, Execution
+from comex_fast.data.task import Task, Truth
 from comex_fast.errors import InputError
 from comex_fast.evaluation.metrics import Metrics
-from comex_fast.inference.naming import check_renaming
-from comex_fast.jobs.given import Given
-from comex_fast.jobs.parts import announce, new_model, open_features, read_manifest, read_task
+from comex_fast.inference.naming import Classes
+from comex_fast.jobs.gathering import gather, gather_stored
+from comex_fast.jobs.opening import announce, open_features, read_manifest, read_task, trained_model
+from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.jobs.results import write_results
 from comex_fast.machine.memory import advising_on_memory
 from comex_fast.machine.process import Machine, started
+from comex_fast.review.reviewing import Review
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.manifest import Manifest
+from comex_fast.runs.resuming import check_settings
+
+logger = logging.getLogger(__name__)
 
 
-def evaluate(run: RunFolder, settings: dict[str, Any], given: Given = Given()) -> Metrics:
+def evaluate(run: RunFolder, settings: dict[str, Any], given: PythonInputs = PythonInputs()) -> Metrics:
     stored = run.read_config()
     run.check_finished()
     # How the run trained says nothing about this machine.
@@ -32,12 +37,17 @@ def evaluate(run: RunFolder, settings: dict[str, Any], given: Given = Given()) -
         fresh["num_novel_classes"] = "auto"
     config = stored.with_settings(**fresh | settings)
     limits.check(config)
-    run.check_settings(config)
+    check_settings(run, config)
+    if run.pile.exists() and (away := _places_away(stored, settings)):
+        logger.warning("%s is not there, so the results come from the stored features", " and ".join(away))
+        return _from_stored_pile(run, config)
     with started(config.execution) as machine, advising_on_memory(config):
         return score_again(run, config, machine, given, allow_changes=bool(config.data.labelled))
 
 
-def score_again(run: RunFolder, requested: Config, machine: Machine, given: Given, *, allow_changes: bool) -> Metrics:
+def score_again(
+    run: RunFolder, requested: Config, machine: Machine, given: PythonInputs, *, allow_changes: bool
+) -> Metrics:
     """With `allow_changes`, photos may have been added, edited or removed since the run trained."""
     manifest, trained_names = read_manifest(run, requested, machine, given), run.read_description()["base_classes"]
     assert manifest is not None
@@ -45,10 +55,11 @@ def score_again(run: RunFolder, requested: Config, machine: Machine, given: Give
     task, truth = _in_class_order(task, truth, manifest.class_places(trained_names, task))
     announce(machine)
 
-    with run.locked(machine.world.is_first):
-        added = _added_photos(run, requested)
-        is_added = np.isin(task.images.digests[task.novel], np.setdiff1d(added.digests, manifest.digests))
-        now, notes = Manifest.of(replace(task, novel=task.novel[~is_added])), []
+    with run.locked(is_first := machine.world.is_first):
+        added = run.read_added() or run.read_pile()
+        added_digests = np.setdiff1d(added.digests[added.is_added] if added else [], manifest.digests)
+        now = Manifest.of(replace(task, novel=task.novel[~np.isin(task.images.digests[task.novel], added_digests)]))
+        notes = []
         if not allow_changes:
             run.check_images(manifest, now, in_order=False)
         elif not manifest.trains_like(now, in_order=False):
@@ -56,38 +67,47 @@ def score_again(run: RunFolder, requested: Config, machine: Machine, given: Give
                 raise InputError(f"none of the unlabelled images is one of {run}'s: {manifest.changes(now)}")
             notes.append(f"The model was trained before these images changed: {manifest.changes(now)}")
             truth = _without_trained_images(truth, task, manifest)
-        task, truth = _with_photos(task, truth, added)
 
-        base, novel = run.read_config().data.classes
-        config = requested.with_settings(num_base_classes=base, num_novel_classes=novel)
-        model = new_model(config, machine, copy.deepcopy(given.encoder))
-        run.load_model(model)
-        check_renaming(run.names, trained_names, task.base_names, run.count_clusters())
-        if machine.world.is_first and not run.manifest.exists():
+        config = _as_resolved(run, requested)
+        model = trained_model(run, config, machine, copy.deepcopy(given.encoder))
+        if is_first and task.base_names != trained_names:
+            _rename_classes(run, Classes(trained_names, run.count_clusters()), task.base_names)
+        if is_first and not run.manifest.exists():
             run.write_manifest(manifest)
-        if machine.world.is_first and task.base_names != trained_names:
-            run.rename_classes(task.base_names)
-        features = open_features(task.images, model.encoder, config, machine)
-        return write_results(run, config, model, task, truth, manifest, features, machine.world, notes)
+        source = open_features(task.images, model.encoder, config, machine)
+        gathered = replace(gather(run, config, model, task, truth, manifest, source), notes=notes)
+        if not is_first:
+            return {}
+        metrics = write_results(run, config, model, gathered)
+        run.move_images(config.with_settings(truth=config.data.truth if run.read_config().data.truth else None))
+        return metrics
 
 
-def _added_photos(run: RunFolder, config: Config) -> Images:
-    """Those that `refine --add` took in, and that can still be read."""
-    pile = run.read_pile()
-    return index_files(pile.take(pile.is_added).paths if pile else [], config.cache_folder).readable([])
+def _as_resolved(run: RunFolder, requested: Config) -> Config:
+    stored = run.read_config()
+    (base, novel), revision = stored.data.classes, stored.architecture.encoder_revision
+    return requested.with_settings(num_base_classes=base, num_novel_classes=novel, encoder_revision=revision)
 
 
-def _with_photos(task: Task, truth: Truth, photos: Images) -> tuple[Task, Truth]:
-    """With those of `photos` in the pile that the task does not have already."""
-    own = set(task.images.paths) if len(photos) else ()
-    photos = photos.take(np.flatnonzero([path not in own for path in photos.paths]))
-    if not len(photos):
-        return task, truth
-    novel = np.append(task.novel, len(task.images) + np.arange(len(photos)))
-    return (
-        replace(task, images=Images.join([task.images, photos]), novel=novel),
-        replace(truth, novel_labels=np.append(truth.novel_labels, np.full(len(photos), UNKNOWN))),
-    )
+def _places_away(stored: Config, settings: dict[str, Any]) -> list[str]:
+    """The run's own folders that are gone, unless the caller says where any is now."""
+    places = set() if settings.keys() & LOCATIONS else {getattr(stored.data, name) for name in LOCATIONS}
+    return sorted(place for place in places - {None, DATASET} if not Path(place).exists())
+
+
+def _from_stored_pile(run: RunFolder, requested: Config) -> Metrics:
+    with run.locked():
+        pile = run.read_pile()
+        assert pile is not None
+        model = run.read_model_without_encoder(pile.features.shape[1])
+        return write_results(run, _as_resolved(run, requested), model, gather_stored(run, pile))
+
+
+def _rename_classes(run: RunFolder, classes: Classes, names: list[str]) -> None:
+    classes.check_renaming(run, names)
+    if run.pile.exists():
+        Review(run).sorting()  # Edits to the files still mean the old names.
+    run.rename_classes(names)
 
 
 def _in_class_order(task: Task, truth: Truth, places: np.ndarray) -> tuple[Task, Truth]:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import torch
 
+from comex_fast.encoders.standalone import standalone_encoder
 from comex_fast.errors import InputError
-from comex_fast.files import replacing
+from comex_fast.files import own_output, replacing
 from comex_fast.inference.classifier import Classifier
 from comex_fast.inference.onnx_file import onnx_file
-from comex_fast.method.model import build_model
+from comex_fast.method.model import ModelWithHeads, encoder_for
 from comex_fast.method.official_names import PRETRAINED_MODULES, official_state
 from comex_fast.runs.folder import RunFolder
 
@@ -20,10 +21,21 @@ def export_onnx(path: str | Path, out: Path) -> None:
     RunFolder(path).check_output(out)
     classifier = Classifier(path)
     content = onnx_file(classifier)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as file:
+    with own_output(out), replacing(out) as file:
         file.write(content)
     logger.info("Wrote %s, with %d labels. In onnxruntime it answers as predict does", out, len(classifier.labels))
+
+
+def export_encoder(path: str | Path, out: Path) -> None:
+    RunFolder(path).check_output(out)
+    if out.suffix != ".pt2":
+        raise InputError(f"--out must name a .pt2 file, not {out}")
+    encoder = Classifier(path).model.encoder
+    content = standalone_encoder(encoder)
+    with own_output(out), replacing(out) as file:
+        file.write(content)
+    size = encoder.preprocessing.image_size
+    logger.info("Wrote %s. torch.export.load(...).module() takes [N, 3, %d, %d] from 0 to 1", out, size, size)
 
 
 def export_official(path: str | Path, out: Path) -> None:
@@ -33,18 +45,21 @@ def export_official(path: str | Path, out: Path) -> None:
     config, finished = run.read_config(), run.model.exists()
     if not (finished or run.pretrained.exists()):
         raise InputError(f"{run.path} has not finished pretraining; run its train command again to resume")
-    model = build_model(config)
+    if finished and not config.has_heads:
+        raise InputError(f"{run} has no heads, because the survey gave its labels; export it as onnx or encoder")
+    model = ModelWithHeads(encoder_for(config), config)
     (run.load_model if finished else run.load_pretraining)(model)
     state = {
         name: tensor
         for name, tensor in official_state(model).items()
         if finished or name.startswith(PRETRAINED_MODULES)
     }
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as file:
+    with own_output(out), replacing(out) as file:
         torch.save(state, file)
     logger.info("Wrote %d tensors to %s", len(state), out)
-    if config.prediction.calibrate or config.architecture.whiten:
+    if finished and (config.prediction.calibrate or config.architecture.whiten):
         logger.warning("That format has no place for this run's calibration or whitening, so they are left out")
+    if config.architecture.encoder == "resnet18" and config.preprocessing.is_small:
+        logger.warning("Its stem neither strides nor pools, as torchvision's does. --format encoder keeps the layers")
     if config.architecture.encoder != "resnet18":
         logger.warning("The official code builds only resnet18, so it cannot use this %s", config.architecture.encoder)

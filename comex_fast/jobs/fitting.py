@@ -5,13 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from comex_fast.config import Config
 from comex_fast.data.colour import standardise
 from comex_fast.data.crops import evaluation_crops
 from comex_fast.data.task import Task
-from comex_fast.discovery.communities import FREE
-from comex_fast.discovery.familiarity import Familiarity
-from comex_fast.discovery.groups import renumbered
-from comex_fast.discovery.space import Space
 from comex_fast.discovery.spectral import graph_clusters
 from comex_fast.discovery.survey import Survey, survey
 from comex_fast.discovery.whitening import Whitening
@@ -37,29 +34,29 @@ def fit_whitening(model: Model, feed: Feed, task: Task) -> None:
         model.whitening.fit(feed.features(task.base), torch.from_numpy(task.base_labels), feed.features(task.novel))
 
 
-def fit_patch_whitening(trainer: Trainer, task: Task) -> None:
+def fit_patch_whitening(model: Model, config: Config, feed: Feed, task: Task) -> None:
     """Every rank fits it to the same images. Weights from --pretrained bring their own."""
-    encoder, feed = trainer.model.encoder, trainer.feed
+    encoder = model.encoder
     layers = [layer for layer in encoder.modules() if isinstance(layer, PatchWhitening)]
-    if not layers or trainer.config.architecture.pretrained:
+    if not layers or config.architecture.pretrained:
         return
-    assert isinstance(feed, ImageFeed)
-    rows = np.random.default_rng(trainer.config.schedule.seed).permutation(np.concatenate([task.base, task.novel]))
+    if not isinstance(feed, ImageFeed):  # A frozen encoder's features are stored already.
+        return
+    rows = np.random.default_rng(config.schedule.seed).permutation(np.concatenate([task.base, task.novel]))
     rows = rows[: max(16, _WHITENED_PIXELS // encoder.preprocessing.image_size**2)]
     ((crops,),) = feed.loader.load(rows, [evaluation_crops(feed.loader.sizes[rows], encoder.preprocessing)])
     layers[0].fit(standardise(crops, encoder.preprocessing))
 
 
-def take_survey(trainer: Trainer, task: Task) -> Survey:
-    config, feed = trainer.config, trainer.feed
-    count = None if config.data.num_novel_classes == "auto" else config.data.num_novel_classes
+def take_survey(feed: Feed, task: Task, requested: Config) -> Survey:
+    count = None if requested.data.num_novel_classes == "auto" else requested.data.num_novel_classes
     base, pile = (feed.steadied(feed.features(rows), rows) for rows in (task.base, task.novel))
-    return survey(base, task.base_labels, pile, count, config.schedule.seed)
+    return survey(base, task.base_labels, pile, count, requested.schedule.seed)
 
 
 def with_survey(trainer: Trainer, task: Task, found: Survey) -> Trainer:
     """A trainer with new experts for the classes that were found. It has at least one cluster, which may stay empty."""
-    config, machine = trainer.config.with_settings(num_novel_classes=max(1, found.novel_classes)), trainer.machine
+    config, machine = trainer.config.with_defaults(num_novel_classes=max(1, found.novel_classes)), trainer.machine
     seed_torch(config.schedule.seed, machine.runtime.device)
     model = trainer.model.with_classes(config)
     sizes = torch.from_numpy(found.labels[found.labels >= 0]).bincount(minlength=sum(config.data.classes))
@@ -86,25 +83,18 @@ def start_from_graph(trainer: Trainer, task: Task, found: Survey | None) -> None
     experts.start_from(features, clusterings)
 
 
-def calibrate(trainer: Trainer, task: Task, found: Survey | None) -> None:
-    model, config = trainer.model, trainer.config
+def fit_classifier(model: Model, config: Config, feed: Feed, task: Task, found: Survey | None) -> None:
+    """The readout, to the labels and to the clusters of the heads or the survey. Outliers are left out."""
     if model.readout is None:
         return
-    base, novel = choose_images(len(task.base), len(task.novel), config.schedule.seed)
-    features = trainer.feed.features(np.concatenate([task.base[base], task.novel[novel]])).to(model.device)
-    if found and config.architecture.frozen_views:  # On features that cannot change, the heads only blur the survey.
-        clusters = found.labels[found.labels >= len(task.base_names)][novel] - len(task.base_names)
+    task, num_base = task if found is None else task.with_labels(found.labels), len(task.base_names)
+    classes = None if config.architecture.frozen_views else sum(config.data.classes)
+    base, novel = choose_images(len(task.base), len(task.novel), config.schedule.seed, classes)
+    features = feed.features(np.concatenate([task.base[base], task.novel[novel]])).to(model.device)
+    if config.has_heads:
+        clusters = num_base + ProtocolAnswers.of(model, features[len(base) :], config).as_novel[model.best_head]
     else:
-        clusters = ProtocolAnswers.of(model, features[len(base) :], config).as_novel[model.best_head]
-    labels = np.concatenate([task.base_labels[base], len(task.base_names) + clusters])
+        assert found is not None
+        clusters = found.labels[found.labels >= num_base][novel]
+    labels = np.concatenate([task.base_labels[base], clusters])
     fit_readout(model.readout, model.whitening(features), torch.from_numpy(labels))
-
-
-def fit_familiarity(trainer: Trainer, task: Task, found: Survey) -> Familiarity:
-    """On the finished encoder's features of the survey's classes."""
-    seed = trainer.config.schedule.seed
-    base, pile = choose_images(len(task.base), len(task.novel), seed)
-    features = trainer.feed.features(np.concatenate([task.base[base], task.novel[pile]]))
-    given = np.concatenate([renumbered(task.base_labels[base]), np.full(len(pile), FREE)])
-    space = Space.fit(features, given, np.random.default_rng(seed))
-    return Familiarity.fit(space, features, np.concatenate([task.base_labels[base], found.labels[pile]]))

@@ -1,186 +1,189 @@
-"""The last stage of `train` and `evaluate`: a finished model's metrics, assignments and page."""
+"""The one writer of a finished run's results, for `train`, `evaluate`, `report` and `refine`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from comex_fast.config import Config
-from comex_fast.data.pictures import why_unreadable
-from comex_fast.data.task import UNKNOWN, Task, Truth
-from comex_fast.discovery.space import denoised
-from comex_fast.discovery.survey import Survey
-from comex_fast.evaluation.metrics import Metrics, score, score_pile
-from comex_fast.evaluation.pile import seeded_kmeans
+from comex_fast.csv_input import PATH_COLUMN, read_table
+from comex_fast.csv_output import write_csv
+from comex_fast.data.task import UNKNOWN
+from comex_fast.errors import InputError
+from comex_fast.evaluation.metrics import Metrics
 from comex_fast.evaluation.protocols import ProtocolAnswers
-from comex_fast.features.sources import FeatureSource
-from comex_fast.files import write_csv, write_json
-from comex_fast.inference.assignments import Assigned
-from comex_fast.inference.naming import Naming, write_blank_names
-from comex_fast.inference.predictor import Predictor
-from comex_fast.machine.world import World
+from comex_fast.evaluation.scoring import Labelled, score_baselines, score_run
+from comex_fast.files import read_json, write_json
+from comex_fast.inference.naming import DISCARD, Classes, Naming
+from comex_fast.inference.predictor import Predictor, write_answers
+from comex_fast.inference.recognising import fit_recognition
+from comex_fast.jobs.gathering import Gathered, store_held_out
+from comex_fast.jobs.present_labels import with_present_labels
 from comex_fast.method.model import Model
-from comex_fast.review.findings import Findings, Labelled
-from comex_fast.review.groups import collapse_warning
-from comex_fast.runs.folder import RunFolder, read_tensors, write_tensors
-from comex_fast.runs.manifest import Manifest
-from comex_fast.runs.pile import DISCARDED, Pile
+from comex_fast.report.findings import Findings
+from comex_fast.report.groups import collapse_warning
+from comex_fast.review.sorting import NO_LABEL
+from comex_fast.runs.edits import keeping_edits
+from comex_fast.runs.folder import RunFolder, read_clusters, read_survey, write_tensors
+from comex_fast.runs.pile import DISCARDED, Pile, describe_missing
 from comex_fast.training.loggers import read_log
 
 logger = logging.getLogger(__name__)
-# Enough to place each base class's centre.
-_KNOWN_PER_CLASS = 20
+Progress = Callable[[float, str], None]
+"""It is told the share that is done, and what comes next."""
 
 
 def write_results(
-    run: RunFolder,
-    config: Config,
-    model: Model,
-    task: Task,
-    truth: Truth,
-    manifest: Manifest,
-    source: FeatureSource,
-    world: World,
-    notes: Sequence[str] = (),
+    run: RunFolder, config: Config, model: Model, gathered: Gathered, progress: Progress = lambda share, stage: None
 ) -> Metrics:
-    """All of them go by the user's names, under which clusters may be merged. `notes` join the warnings."""
-    scores_pile = (config.surveys or config.data.labelled) and (truth.novel_labels != UNKNOWN).any()
-    known = _first_of_each(task.base_labels, _KNOWN_PER_CLASS if config.execution.report else 0)
-    known = np.arange(len(task.base)) if scores_pile or config.data.labelled else known
-    pile_features, test_features, known_features = map(source.features, (task.novel, truth.test, task.base[known]))
-    if not world.is_first:
-        return {}
-
-    clusters, survey = run.count_clusters(), run.read_survey()
-    predictor = Predictor(model, config, Naming.read(run.names, task.base_names, clusters))
-    places = manifest.pile_places(task.images.digests[task.novel])
-    is_stray = np.zeros(len(places), bool) if survey is None else (places >= 0) & (survey.labels[places] < 0)
-    is_kept, test_read = (~np.isin(rows, list(source.damaged)) for rows in (task.novel, truth.test))
-    assigned = Assigned.by_model(predictor, pile_features, is_stray)
+    """All of them go by the user's answers. Without the images, the baselines' figures stay as they were."""
+    classes = Classes(run.read_description()["base_classes"], config.data.classes.novel)
     if config.data.labelled:
-        groups = np.where(is_stray, -1, predictor.groups(pile_features))
-        photos = Pile.of(
-            task.images.take(task.novel), pile_features, groups, truth=truth.novel_labels, is_waiting=places < 0
-        )
-        photos = _store_pile(run, task, known_features, photos, is_kept)
-        if run.refinement.exists():
-            assigned = Assigned.by_groups(predictor.naming, photos, predictor.probabilities(pile_features))
-            is_kept &= photos.groups != DISCARDED
+        progress(0.1, "Reading the answers")
+        pile, class_labels = with_present_labels(run, gathered.pile)
+    else:
+        classes.write_blank_names(run.names)
+        pile, class_labels = gathered.pile, classes.labels_in(run)
 
-    base, pile = (
-        Labelled(known_features, task.base_labels[known]),
-        Labelled(pile_features, truth.novel_labels).take(is_kept),
-    )
-    test = Labelled(test_features, truth.test_labels).take(test_read)
-    images, places, assigned = task.images.take(task.novel[is_kept]), places[is_kept], assigned.take(is_kept)
-    on_pile = ProtocolAnswers.of(model, pile.features, config)
-    # The survey and k-means were fitted during training, so they have no answer for a photo that came later.
-    is_whole, is_stray = bool((places >= 0).all()), assigned.places < 0
+    progress(0.4, "Training the classifier")
+    predictor = _classifier(run, config, model, pile, class_labels)
+    listed = pile.take(pile.is_free & (pile.groups != DISCARDED))
+    features, places = torch.from_numpy(listed.features), _places(predictor, listed)
+    confidences = np.where(listed.is_corrected | listed.is_copy, 1, predictor.confidences(features, places))
 
-    assigned.write(run.assignments, images.paths, predictor.naming)
-    write_blank_names(run.names, task.base_names, clusters)
-    skipped = sorted(task.damaged + [task.images.paths[row] for row in source.damaged])
-    write_csv(run.skipped, ["path", "reason"], ([path, why_unreadable(path)] for path in skipped))
-    warnings = [*notes]
-    if not run.refinement.exists():
-        warnings += _cluster_warnings(on_pile.as_novel[predictor.head], places, survey, config)
-    if is_stray.any():
-        warnings.append(f"{is_stray.sum()} images seem to be of no class; {run.assignments.name} has them as rejected")
-    if skipped:
-        warnings.append(f"{len(skipped)} unreadable files were skipped; {run.skipped} lists them")
+    progress(0.7, "Saving")
+    with keeping_edits(run.assignments):
+        answers = ([predictor.answer(*pair)] for pair in zip(places.tolist(), confidences.tolist(), strict=True))
+        write_answers(run.assignments, zip(listed.paths, answers, strict=True))
+    if config.data.labelled:
+        run.write_pile(pile)
+        run.journal.write(refined_labels=[*class_labels, DISCARD, NO_LABEL])
+    if config.data.labelled and gathered.images:
+        store_held_out(run, gathered)
+    skipped = _write_skipped(run, gathered, pile)
+
+    on_pile = ProtocolAnswers.of(model, features, config)
+    warnings = [*gathered.notes, *_warnings(run, config, listed, places, on_pile.as_novel[predictor.head], skipped)]
     for warning in warnings:
         logger.warning("%s", warning)
+    if config.data.labelled and (missing := describe_missing(listed, listed.is_free)):
+        logger.warning("%s, and `comex-fast refine %s --add FOLDER` finds them in another", missing, run)
+        warnings.append(describe_missing(listed, listed.is_free, with_places=False))
 
-    kmeans = read_tensors(run.kmeans)["clusters"].numpy()[places] if is_whole else None
-    others = {"survey": survey.labels[places]} if survey is not None and is_whole else {}
-    if scores_pile:
-        others["seeded_kmeans"] = _seeded_baseline(run, base, pile, config)
-    found = config.data.classes.novel if survey is None else survey.novel_classes
-    metrics = _score(predictor, pile, on_pile, test, kmeans, assigned.places, others) | {
-        "novel_classes": assigned.count_novel(predictor.naming) if run.refinement.exists() else found,
-        "head_losses": model.head_losses.tolist(),
-        "skipped_files": len(skipped),
-        **run.ledger.as_metrics(),
-    }
+    base = Labelled(torch.from_numpy(pile.features[~pile.is_free]), pile.known[~pile.is_free])
+    metrics = _metrics(run, predictor, gathered, base, listed, on_pile, places) | {"skipped_files": skipped}
     write_json(run.metrics, metrics)
-
     if config.execution.report:
-        from comex_fast.review.page import write_report
+        from comex_fast.report.page import write_report
 
-        scored = {"test images": test, "unlabelled images": pile.take(pile.labels != UNKNOWN)}
+        progress(0.85, "Writing the report")
         findings = Findings(
             predictor=predictor,
-            pile=images,
-            features=pile.features,
+            paths=listed.paths,
+            read=gathered.reader(),
+            features=features,
+            places=places,
+            confidences=confidences,
             head_clusters=on_pile.as_novel,
-            assigned=assigned,
             known=base,
-            scored={caption: part for caption, part in scored.items() if len(part.labels)},
-            class_names=task.base_names + truth.novel_names,
+            truth=listed.truth,
+            test=gathered.test,
+            class_names=classes.base_names + gathered.novel_names,
             metrics=metrics,
             warnings=warnings,
             log=read_log(run.log),
-            survey=survey,
         )
-        write_report(run.report, findings)
+        write_report(run.report, findings, with_plots=gathered.images is not None)
         logger.info("Wrote %s", run.report)
     return metrics
 
 
-def _store_pile(run: RunFolder, task: Task, base_features: Tensor, photos: Pile, is_read: np.ndarray) -> Pile:
-    """Write pile.safetensors. Returns the unlabelled `photos` with what refinements have made of them."""
-    if earlier := run.read_pile():
-        photos = photos.continuing(earlier)
-    labelled = Pile.of(task.images.take(task.base), base_features, task.base_labels, known=task.base_labels)
-    write_tensors(run.pile, (labelled + photos.take(is_read)).as_tensors())
-    return photos
+def _classifier(run: RunFolder, config: Config, model: Model, pile: Pile, class_labels: list[str]) -> Predictor:
+    num_base = config.data.classes.base
+    if not (config.surveys or config.data.labelled):
+        return Predictor(model, config, Naming.of(class_labels, num_base))
+    recognition = fit_recognition(model, config, pile, class_labels)
+    write_tensors(run.classifier, recognition.state_dict())
+    return Predictor(model, config, Naming.of(class_labels, num_base, recognition.is_in_use.tolist()), recognition)
 
 
-def _score(
+def _places(predictor: Predictor, listed: Pile) -> np.ndarray:
+    """Each image's place in the predictor's labels, or -1."""
+    naming = predictor.naming
+    if predictor.recognition is None:  # Merged clusters add their probabilities, so the likeliest group is not enough.
+        return predictor.places(torch.from_numpy(listed.features))
+    places = np.array(naming.label_of)[listed.groups]
+    return np.where((listed.groups < 0) | (places == len(naming.labels)), -1, places)
+
+
+def _write_skipped(run: RunFolder, gathered: Gathered, pile: Pile) -> int:
+    """With the files that `refine --add` could not read. Returns the number of all."""
+    own = gathered.skipped
+    if own is None:
+        own = (
+            dict(cells for _, cells in read_table(run.skipped, PATH_COLUMN, ("reason",)))
+            if run.skipped.exists()
+            else {}
+        )
+    skipped = own | run.journal.note("skipped", {})
+    for path in skipped.keys() & set(pile.paths):  # It has been mended and added since.
+        del skipped[path]
+    write_csv(run.skipped, ["path", "reason"], sorted(skipped.items()))
+    return len(skipped)
+
+
+def _metrics(
+    run: RunFolder,
     predictor: Predictor,
-    pile: Labelled,
+    gathered: Gathered,
+    base: Labelled,
+    listed: Pile,
     on_pile: ProtocolAnswers,
-    test: Labelled,
-    kmeans: np.ndarray | None,
-    answers: np.ndarray,
-    others: dict[str, np.ndarray],
+    places: np.ndarray,
 ) -> Metrics:
-    """The chosen head is scored by what the predictor answers. The mean over heads ignores the user's merges."""
-    config, head, num_base = predictor.config, predictor.head, predictor.naming.num_base
-    on_test = ProtocolAnswers.of(predictor.model, test.features, config)
-    named_pile, named_test = on_pile.named(predictor, pile.features), on_test.named(predictor, test.features)
-    unnamed = score(on_pile, pile.labels, on_test, test.labels, kmeans, num_base, head)
-    metrics = score(named_pile, pile.labels, named_test, test.labels, kmeans, num_base, head)
-    metrics["mean_over_heads"] = unnamed["mean_over_heads"]
-    if config.surveys or config.data.labelled:
-        metrics |= score_pile(answers, pile.features.numpy(), pile.labels, num_base, config.schedule.seed, **others)
-    return metrics
+    config, is_scored = predictor.config, ~listed.is_copy
+    pile = Labelled(torch.from_numpy(listed.features), listed.truth).take(is_scored)
+    metrics = score_run(predictor, pile, on_pile.take(is_scored), places[is_scored], gathered.test)
+    if gathered.manifest is not None:
+        metrics |= score_baselines(predictor, base, pile, _earlier_clusterings(run, gathered, listed.take(is_scored)))
+    else:
+        with suppress(InputError, FileNotFoundError):
+            earlier = read_json(run.metrics)
+            has_test = run.held_out.exists()
+            metrics = earlier | {
+                name: metrics[name] for name in metrics if has_test or name == "unlabelled" or name not in earlier
+            }
+    is_open = config.surveys or config.data.labelled
+    found = len(np.unique(places[places >= predictor.naming.num_base])) if is_open else config.data.classes.novel
+    return metrics | {"novel_classes": found, **config.made_by, **run.ledger.as_metrics()}
 
 
-def _seeded_baseline(run: RunFolder, base: Labelled, pile: Labelled, config: Config) -> np.ndarray:
-    """It is told the true count, and it works in the survey's own space where the run has one."""
-    familiarity, count = run.read_familiarity(), len(np.unique(pile.labels[pile.labels >= config.data.classes.base]))
-    rows = torch.cat([base.features, pile.features])
-    rows = denoised(familiarity.space.place(rows)) if familiarity else rows
-    base_rows, pile_rows = rows.split([len(base.labels), len(pile.labels)])
-    return seeded_kmeans(base_rows.numpy(), base.labels, pile_rows.numpy(), count, config.schedule.seed)
+def _earlier_clusterings(run: RunFolder, gathered: Gathered, scored: Pile) -> dict[str, np.ndarray]:
+    """They were made during training, so they have no answer for a photo that came later."""
+    assert gathered.manifest is not None
+    places, survey = gathered.manifest.pile_places(scored.digests), read_survey(run.survey)
+    if (places[scored.truth != UNKNOWN] < 0).any():
+        return {}
+    stored = {"kmeans": read_clusters(run.kmeans), "first_clusters": read_clusters(run.first_clusters)}
+    stored["survey"] = survey and survey.labels
+    return {name: clusters[places] for name, clusters in stored.items() if clusters is not None}
 
 
-def _first_of_each(labels: np.ndarray, count: int) -> np.ndarray:
-    """Positions in `labels`."""
-    order = labels.argsort(kind="stable")
-    rank_in_class = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return order[rank_in_class < count]
-
-
-def _cluster_warnings(clusters: np.ndarray, places: np.ndarray, survey: Survey | None, config: Config) -> list[str]:
-    """From each unlabelled image's cluster, and its place in the pile that the run trained on."""
+def _warnings(
+    run: RunFolder, config: Config, listed: Pile, places: np.ndarray, head_clusters: np.ndarray, skipped: int
+) -> list[str]:
     num_base, count = config.data.classes
-    if survey is not None:
-        if not survey.novel_classes:
-            return ["No novel class was found; --num-novel-classes N asks for N of them"]
-        clusters = clusters[(places >= 0) & (survey.labels[places] >= num_base)]
-    collapse = collapse_warning(clusters, count)
-    return [collapse] if collapse else []
+    warnings, survey = [], read_survey(run.survey)
+    if survey and not survey.novel_classes and not (places >= num_base).any():
+        warnings.append("No novel class was found; --num-novel-classes N asks for N of them")
+    elif config.has_heads and np.array_equal(listed.groups, listed.first_groups):
+        warnings += filter(
+            None, [collapse_warning(head_clusters[listed.groups >= num_base] if survey else head_clusters, count)]
+        )
+    if rejected := int((places < 0).sum()):
+        warnings.append(f"{rejected} images seem to be of no class; {run.assignments.name} has them as rejected")
+    if skipped:
+        warnings.append(f"{skipped} files were skipped; {run.skipped.name} in the run's folder says why")
+    return warnings

@@ -9,24 +9,26 @@ from pathlib import Path
 from typing import Any
 
 from comex_fast import limits
-from comex_fast.config import Config, Objective, Prediction
+from comex_fast.config import NAMES, Config, Objective, Prediction
 from comex_fast.errors import InputError
 from comex_fast.evaluation.published import published
-from comex_fast.evaluation.summary import Row, write_summary
+from comex_fast.evaluation.summary import Row, Summary, check_summary_place, write_summary
 from comex_fast.files import read_json
-from comex_fast.jobs.given import Given
-from comex_fast.jobs.parts import read_manifest, read_task
+from comex_fast.jobs.opening import read_manifest, read_task
+from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.jobs.train import train
 from comex_fast.machine.process import started
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.manifest import Manifest
+from comex_fast.runs.resuming import as_begun, check_settings
+from comex_fast.unused_settings import unused_settings
 
 logger = logging.getLogger(__name__)
 Settings = dict[str, Any]
 
 # Variants that differ only in these share their pretraining.
-_DISCOVERY_ONLY = {*vars(Objective()), *vars(Prediction())} - {"temperature"} | {
-    *("epochs", "weight_decay", "base_share", "hidden_dim", "proj_dim"),
+_DISCOVERY_ONLY = {*vars(Objective()), *vars(Prediction())} - {"temperature", "label_smoothing"} | {
+    *("method", "epochs", "weight_decay", "base_share", "hidden_dim", "proj_dim"),
     *("num_heads", "overcluster_factor", "class_experts", "batch_experts"),
 }
 # The rows of the paper's ablation, by the parts that each keeps.
@@ -51,6 +53,10 @@ class Variant:
 
 def variants(config: Config, ablation: bool, grid: dict[str, list[Any]]) -> list[Variant]:
     """Each row of the ablation, if asked for, with each combination of the grid's values."""
+    if bad := [
+        name for name in grid if name not in config.settings() or name in ("seed", "out", "preset") or not grid[name]
+    ]:
+        raise InputError(f"a grid needs values of settings other than seed, out and preset, not {', '.join(bad)}")
     rows = [Variant(row, _ablated(config, row.split("+"))) for row in ABLATION] if ablation else [Variant("", {})]
     points = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
     return [
@@ -60,7 +66,7 @@ def variants(config: Config, ablation: bool, grid: dict[str, list[Any]]) -> list
     ]
 
 
-def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretrain_each_seed: bool) -> str:
+def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretrain_each_seed: bool) -> Summary:
     if not seeds or len(set(seeds)) < len(seeds):
         raise InputError("--seeds needs one or more different numbers")
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -71,10 +77,14 @@ def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretr
         for variant in chosen
         for seed in seeds
     }
-    for stages in runs.values():  # A mistake in the last run should not wait for the first to finish.
+    # A mistake in the last run should not wait for the first to finish.
+    _check_effects(chosen, [runs[variant.name, seeds[0]][-1] for variant in chosen])
+    check_summary_place(folder)
+    for stages in runs.values():
         for stage in stages:
             limits.check(stage)
-            RunFolder(stage.run_folder).check_settings(stage)
+            stage = as_begun(RunFolder(stage.run_folder), stage)
+            check_settings(RunFolder(stage.run_folder), stage)
             _check_images(stage)
 
     metrics = {}
@@ -86,10 +96,24 @@ def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretr
         run = RunFolder(discovery.run_folder)
         metrics[key] = read_json(run.metrics) if run.metrics.exists() else train(discovery)
     rows = [
-        Row(variant.name, [metrics[variant.name, seed] for seed in seeds], published(config, variant.name))
+        Row(
+            variant.name,
+            {seed: runs[variant.name, seed][-1].made_by | metrics[variant.name, seed] for seed in seeds},
+            published(
+                runs[variant.name, seeds[0]][-1], "default" if variant.settings.keys() <= {*NAMES} else variant.name
+            ),
+        )
         for variant in chosen
     ]
     return write_summary(rows, folder)
+
+
+def _check_effects(chosen: Sequence[Variant], configs: list[Config]) -> None:
+    """Rows that differ in a setting with no effect would pass for a finding."""
+    for name in {name for variant in chosen for name in variant.settings}:
+        causes = [unused_settings(config).get(name) for config in configs]
+        if all(causes):
+            raise InputError(f"a sweep over it would give equal rows: {causes[0]}")
 
 
 def _check_images(config: Config) -> None:
@@ -98,7 +122,7 @@ def _check_images(config: Config) -> None:
     if not run.config.exists():
         return
     with started(config.execution) as machine:
-        manifest = read_manifest(run, config, machine, Given())
+        manifest = read_manifest(run, config, machine, PythonInputs())
         assert manifest is not None
         task, _ = read_task(config, machine, left_out=manifest.left_out)
     run.check_images(manifest, Manifest.of(task), in_order=False)
@@ -107,11 +131,14 @@ def _check_images(config: Config) -> None:
 def _plan(config: Config, variant: Variant, seed: int, pretraining_seed: int, folder: Path) -> list[Config]:
     """The pretraining that a run starts from, unless it was given one, and then the run."""
     run = config.with_settings(**variant.settings, seed=seed, out=folder / variant.name / f"seed{seed}")
-    if run.architecture.pretrained:
+    if run.architecture.pretrained or not run.trains:
         return [run]
     shared = {name: value for name, value in variant.settings.items() if name not in _DISCOVERY_ONLY}
     out = folder / "pretraining" / _name(shared) / f"seed{pretraining_seed}"
-    return [config.with_settings(**shared, seed=pretraining_seed, out=out), run.with_settings(pretrained=out)]
+    pretraining = config.with_settings(**shared, seed=pretraining_seed, out=out)
+    if not pretraining.trains:  # Only the variant's method makes it train.
+        pretraining = pretraining.with_settings(labels_from="heads")
+    return [pretraining, run.with_settings(pretrained=out)]
 
 
 def _ablated(config: Config, parts: list[str]) -> Settings:

@@ -1,185 +1,213 @@
-"""`train`: pretraining, a survey, k-means, discovery and evaluation. A stage is skipped once its file exists."""
+"""`train`: features, any training, the labels, one classifier, and the results. A finished stage is skipped."""
 
 import logging
 import time
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from comex_fast.config import Config
 from comex_fast.data.task import Task
 from comex_fast.discovery.survey import Survey
-from comex_fast.errors import InputError, import_extra
+from comex_fast.errors import import_extra
 from comex_fast.evaluation.metrics import Metrics, kmeans_clusters
+from comex_fast.jobs import fitting
 from comex_fast.jobs.costs import costing, enter_phase, enter_stored_features
 from comex_fast.jobs.evaluate import score_again
-from comex_fast.jobs.fitting import (
-    calibrate,
-    fit_familiarity,
-    fit_patch_whitening,
-    fit_whitening,
-    start_from_graph,
-    take_survey,
-    with_survey,
-)
-from comex_fast.jobs.given import Given
-from comex_fast.jobs.parts import announce, new_model, open_feed, read_manifest, read_task
+from comex_fast.jobs.gathering import gather
+from comex_fast.jobs.opening import announce, new_model, open_feed, read_manifest, read_task
+from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.jobs.results import write_results
+from comex_fast.limits import FROM_SCRATCH_NAMES
 from comex_fast.machine.memory import advising_on_memory
 from comex_fast.machine.process import Machine, started
-from comex_fast.method.model import Model
-from comex_fast.presets import as_begun
-from comex_fast.runs.folder import RunFolder, write_tensors
+from comex_fast.method.model import Model, ModelWithHeads
+from comex_fast.runs.folder import RunFolder, read_survey, write_survey, write_tensors
 from comex_fast.runs.manifest import Manifest
+from comex_fast.runs.resuming import as_begun, check_settings
+from comex_fast.training.feeds import Feed
 from comex_fast.training.kernel_choice import KernelChoice, choose_encoder_kernels, choose_objective_kernels
 from comex_fast.training.phases import Phase, plan_discovery, plan_pretraining
 from comex_fast.training.pretrained import load_pretrained
+from comex_fast.training.step_memory import check_encoder_step
 from comex_fast.training.trainer import Trainer
+from comex_fast.unused_settings import unused_settings
 
 logger = logging.getLogger(__name__)
 
 
-def train(requested: Config, given: Given = Given(), *, only_pretrain: bool = False) -> Metrics:
+@dataclass(frozen=True)
+class _Job:
+    """What stays the same through all the stages."""
+
+    run: RunFolder
+    requested: Config
+    task: Task
+    machine: Machine
+    given: PythonInputs
+
+    def describe(self, config: Config, kernels: KernelChoice) -> None:
+        runtime, world = self.machine
+        world.barrier()
+        if world.is_first:
+            self.run.describe(
+                self.requested,
+                config,
+                **runtime.describe(),
+                processes=world.size,
+                replaced_kernels=list(kernels.replaced),
+                kernel_milliseconds=kernels.milliseconds,
+                **self.given.fingerprints(),
+                base_classes=self.task.base_names,
+                data_fingerprint=self.task.fingerprint(),
+            )
+
+
+def train(requested: Config, given: PythonInputs = PythonInputs(), *, only_pretrain: bool = False) -> Metrics:
     run = RunFolder(requested.run_folder)
-    if run.config.is_file():
-        requested = as_begun(requested, run.read_config())
+    unused, requested = unused_settings(requested), as_begun(run, requested)
     _check_request(run, requested, given)
     with started(requested.execution) as machine, advising_on_memory(requested):
         world = machine.world
+        for warning in unused.values() if world.is_first else ():
+            logger.warning("%s", warning)
         if world.gather(run.model.exists())[0]:
             return score_again(run, requested, machine, given, allow_changes=False)
         begun_with = read_manifest(run, requested, machine, given)
         task, truth = read_task(requested, machine, given, begun_with.left_out if begun_with else ())
-        manifest = begun_with or Manifest.of(task)
-        config = requested.with_settings(num_base_classes=len(task.base_names))
+        if requested.data.base_classes and requested.data.num_novel_classes != "auto" and not requested.data.labelled:
+            requested = requested.with_defaults(num_novel_classes=len(truth.novel_names))
+        job, manifest = _Job(run, requested, task, machine, given), begun_with or Manifest.of(task)
         announce(machine)
 
         with run.locked(world.is_first):
             _check_request(run, requested, given)  # Again, now that no other process can be writing the folder.
             run.check_images(run.read_manifest() or manifest, Manifest.of(task))
-            model = new_model(config, machine, given.encoder)
-            if config.architecture.pretrained:
-                load_pretrained(model, config.architecture.pretrained)
-            kernels = _choose_kernels(model, task, config, machine)
+            config, model, kernels = _prepare(job)
             # Every check that can refuse the run has passed, and only now does the folder become a run's.
-            _describe(run, requested, config, task, kernels, machine, given)
+            job.describe(config, kernels)
             if world.is_first:
                 run.write_manifest(manifest)
                 logger.info("%d labelled and %d unlabelled images; writing to %s", len(task.base), len(task.novel), run)
 
-            began = time.perf_counter()
-            feed = open_feed(task, model, config, machine)
-            trainer = Trainer(config, machine, model, feed, kernels, given.extra_loss)
-            enter_stored_features(task, trainer, run, time.perf_counter() - began)
-            _pretrain(trainer, task, run)
-            if only_pretrain:
-                return {}
-            survey = None
-            if config.surveys:
-                survey = _survey(trainer, task, run)
-                trainer = with_survey(trainer, task, survey)
-                _describe(run, requested, trainer.config, task, trainer.kernels, machine, given)
-            _discover(trainer, task, survey, run)
-            return write_results(run, trainer.config, trainer.model, task, truth, manifest, feed, world)
+            feed, survey = _open_feed(job, model, config), None
+            if isinstance(model, ModelWithHeads):
+                trainer = Trainer(config, machine, model, feed, kernels, given.extensions)
+                _pretrain(job, trainer)
+                if only_pretrain:
+                    return {}
+                trainer, survey = _discover(job, trainer)
+                config, model, kernels = trainer.config, trainer.model, trainer.kernels
+            if not config.has_heads:
+                survey = _survey(job, feed, run.survey)
+                config = config.with_defaults(num_novel_classes=max(1, survey.novel_classes))
+                model = model.without_heads(config)
+                job.describe(config, kernels)
+            with costing("calibration", run, world):
+                fitting.fit_classifier(model, config, feed, task, survey)
+            if world.is_first:
+                write_tensors(run.model, model.state_dict())
+            gathered = gather(run, config, model, task, truth, manifest, feed)
+            return write_results(run, config, model, gathered) if world.is_first else {}
 
 
-def _check_request(run: RunFolder, requested: Config, given: Given) -> None:
-    run.check_settings(requested)
-    if run.config.exists() and run.read_description().get("extra_loss", False) != (given.extra_loss is not None):
-        had = "without" if given.extra_loss else "with"
-        raise InputError(f"{run} holds a run {had} an extra loss. Choose another --out")
+def _check_request(run: RunFolder, requested: Config, given: PythonInputs) -> None:
+    check_settings(run, requested)
+    if run.config.exists():
+        given.check_same_code(run.read_description(), run)
     for module in ("tensorboard", "wandb"):
         if getattr(requested.execution, module):
             import_extra(module, module)
 
 
-def _choose_kernels(model: Model, task: Task, config: Config, machine: Machine) -> KernelChoice:
-    ranks = machine.world.size
-    kernels = choose_objective_kernels(model, plan_pretraining(task, config, ranks), config, machine)
-    discovery = plan_discovery(task, config, ranks)
+def _prepare(job: _Job) -> tuple[Config, Model, KernelChoice]:
+    task, machine, ranks = job.task, job.machine, job.machine.world.size
+    config = job.requested.with_settings(num_base_classes=len(task.base_names))
+    model = new_model(config, machine, job.given.encoder)
+    config = config.with_settings(encoder_revision=model.encoder.revision)
+    if not isinstance(model, ModelWithHeads):
+        return config, model, KernelChoice()
+    if config.architecture.pretrained:
+        load_pretrained(model, config.architecture.pretrained)
+    pretraining, discovery = plan_pretraining(task, config, ranks), plan_discovery(task, config, ranks)
+    if not config.architecture.frozen_views:
+        check_encoder_step(model, discovery, machine, config.architecture.encoder in FROM_SCRATCH_NAMES)
+    kernels = choose_objective_kernels(model, pretraining, config, machine)
     if not config.surveys:  # A survey changes discovery's shapes, so those are checked after it.
         kernels |= choose_objective_kernels(model, discovery, config, machine)
-    return kernels | choose_encoder_kernels(model, discovery, config, machine)
+    return config, model, kernels | choose_encoder_kernels(model, discovery, config, machine)
 
 
-def _describe(
-    run: RunFolder, requested: Config, config: Config, task: Task, kernels: KernelChoice, machine: Machine, given: Given
-) -> None:
-    runtime, world = machine
-    world.barrier()
-    if world.is_first:
-        run.describe(
-            requested,
-            config,
-            **runtime.describe(),
-            processes=world.size,
-            replaced_kernels=list(kernels.replaced),
-            kernel_milliseconds=kernels.milliseconds,
-            extra_loss=given.extra_loss is not None,
-            base_classes=task.base_names,
-            data_fingerprint=task.fingerprint(),
-        )
+def _open_feed(job: _Job, model: Model, config: Config) -> Feed:
+    began, world = time.perf_counter(), job.machine.world
+    feed = open_feed(job.task, model, config, job.machine)
+    if config.architecture.frozen_views and world.is_first:
+        enter_stored_features(job.task, model, config, job.run, time.perf_counter() - began)
+    with costing("whitening", job.run, world):
+        fitting.fit_whitening(model, feed, job.task)
+        fitting.fit_patch_whitening(model, config, feed, job.task)
+    return feed
 
 
-def _pretrain(trainer: Trainer, task: Task, run: RunFolder) -> None:
-    model, world = trainer.model, trainer.machine.world
-    with costing("whitening", trainer, run):
-        fit_whitening(model, trainer.feed, task)
-        fit_patch_whitening(trainer, task)
-    phase = plan_pretraining(task, trainer.config, world.size)
+def _pretrain(job: _Job, trainer: Trainer) -> None:
+    run, world = job.run, job.machine.world
+    phase = plan_pretraining(job.task, trainer.config, world.size)
     enter_phase(phase, trainer, run)
     if all(world.gather(run.pretrained.exists())):
-        run.load_pretraining(model)
+        run.load_pretraining(trainer.model)
         return
     if phase.epochs:
         trainer.fit(phase, run)
     if world.is_first:
-        write_tensors(run.pretrained, model.pretrained_state())
+        write_tensors(run.pretrained, trainer.model.pretrained_state())
 
 
-def _survey(trainer: Trainer, task: Task, run: RunFolder) -> Survey:
+def _survey(job: _Job, feed: Feed, file: Path) -> Survey:
     """Every rank goes on with the first one's."""
-    world = trainer.machine.world
-    if (survey := world.gather(run.read_survey())[0]) is None:
-        with costing("survey", trainer, run):
-            survey = world.gather(take_survey(trainer, task))[0]
+    task, world = job.task, job.machine.world
+    if (survey := world.gather(read_survey(file))[0]) is None:
+        with costing(file.stem.replace("-", " "), job.run, world):
+            survey = world.gather(fitting.take_survey(feed, task, job.requested))[0]
     if world.is_first:
-        run.write_survey(survey)
+        write_survey(file, survey)
         recognised = len(task.with_labels(survey.labels).base) - len(task.base)
         logger.info("%d novel classes; %d unlabelled images belong to known ones", survey.novel_classes, recognised)
     return survey
 
 
-def _discover(trainer: Trainer, task: Task, survey: Survey | None, run: RunFolder) -> None:
-    config, model, feed, world = trainer.config, trainer.model, trainer.feed, trainer.machine.world
-    phase, clusters = plan_discovery(task, config, world.size, survey), config.data.classes.novel
+def _discover(job: _Job, trainer: Trainer) -> tuple[Trainer, Survey | None]:
+    """The trainer with the finished model, and any survey that told it which images are novel."""
+    run, task, world, feed, survey = job.run, job.task, job.machine.world, trainer.feed, None
+    if trainer.config.surveys:
+        survey = _survey(job, feed, run.survey if trainer.config.has_heads else run.first_survey)
+        trainer = fitting.with_survey(trainer, task, survey)
+        job.describe(trainer.config, trainer.kernels)
+    config = trainer.config
+    phase = plan_discovery(task, config, world.size, survey)
     if world.is_first:
-        _warn_of_small_batches(phase, clusters)
+        _warn_of_idle_parts(phase, config)
     feed.keep(phase.sampler.task.novel)
-    if not all(world.gather(run.kmeans.exists())):
+    if not config.architecture.frozen_views and not all(world.gather(run.kmeans.exists())):
         features = feed.features(task.novel).numpy()
         if world.is_first:
-            baseline = kmeans_clusters(features, clusters, config.schedule.seed)
+            baseline = kmeans_clusters(features, config.data.classes.novel, config.schedule.seed)
             write_tensors(run.kmeans, {"clusters": torch.from_numpy(baseline)})
         world.barrier()
 
-    surveyed = task if survey is None else task.with_labels(survey.labels)
-    with costing("graph start", trainer, run):
-        start_from_graph(trainer, surveyed, survey)
+    with costing("graph start", run, world):
+        fitting.start_from_graph(trainer, task if survey is None else task.with_labels(survey.labels), survey)
     enter_phase(phase, trainer, run)
     if phase.epochs:
-        model.head_losses.copy_(trainer.fit(phase, run))
-    with costing("calibration", trainer, run):
-        calibrate(trainer, surveyed, survey)
-        familiarity = survey and fit_familiarity(trainer, task, survey)
-    if world.is_first:
-        if familiarity:
-            write_tensors(run.familiarity, familiarity.state_dict())
-        write_tensors(run.model, model.state_dict())
+        trainer.model.head_losses.copy_(trainer.fit(phase, run))
+    return trainer, survey
 
 
-def _warn_of_small_batches(phase: Phase, clusters: int) -> None:
-    if phase.sampler.novel_rows < clusters:
-        logger.warning(
-            "A batch has %d novel rows for %d clusters, so its pseudo-labels will be vague; raise --batch-size",
-            *(phase.sampler.novel_rows, clusters),
-        )
+def _warn_of_idle_parts(phase: Phase, config: Config) -> None:
+    rows, clusters, queue_size = phase.sampler.novel_rows, config.data.classes.novel, config.objective.queue_size
+    if rows < clusters and not phase.target_epochs:
+        advice = "so its pseudo-labels will be vague; raise --batch-size"
+        logger.warning("A batch has %d novel rows for %d clusters, %s", rows, clusters, advice)
+    if 0 < rows * phase.steps < queue_size:
+        advice = "so it is never full and never used; lower --queue-size"
+        logger.warning("Discovery gives the queue %d of its %d rows, %s", rows * phase.steps, queue_size, advice)

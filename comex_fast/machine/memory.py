@@ -19,12 +19,24 @@ def total_memory(device: torch.device) -> float:
     return total / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def check_queue_fits(config: Config, device: torch.device) -> None:
+def check_heads_fit(config: Config, feature_dim: int, device: torch.device) -> None:
     """Linux grants a host allocation that it cannot back, and later kills the process without a word."""
-    if (needed := _queue_bytes(config)) > (total := total_memory(device)):
-        raise InputError(
-            f"the queues need {needed / 1e9:,.0f} GB, and there are {total / 1e9:,.0f}; lower --queue-size"
-        )
+    own = config.architecture
+    mlps = 2 * (own.class_experts + own.batch_experts) * own.num_heads
+    # Weights with their gradients and momenta, and the hidden layer of a step.
+    numbers = 3 * (feature_dim + own.proj_dim) + 2 * LARGE_VIEWS * config.schedule.batch_size
+    _check_fits("the queues", _queue_bytes(config), device, "--queue-size")
+    _check_fits("the heads", 4 * mlps * own.hidden_dim * numbers, device, "--num-heads or --hidden-dim")
+
+
+def check_step_fits(bytes_for_each_view: int, views: int, device: torch.device) -> None:
+    if device.type == "cpu":  # A card says so itself, and its fused ops keep less.
+        _check_fits("a step's activations", bytes_for_each_view * views, device, "--image-size or --batch-size")
+
+
+def _check_fits(what: str, needed: float, device: torch.device, settings: str) -> None:
+    if needed > (total := total_memory(device)):
+        raise InputError(f"{what} need {needed / 1e9:,.0f} GB, and there are {total / 1e9:,.0f}; lower {settings}")
 
 
 @contextmanager

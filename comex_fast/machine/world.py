@@ -71,9 +71,13 @@ class World:
 
     def share_buffers(self, module: torch.nn.Module) -> None:
         """Give every rank the first one's batch-norm statistics."""
+        for buffer in module.buffers():
+            self.share(buffer)
+
+    def share(self, tensor: Tensor) -> None:
+        """Give every rank the first one's values."""
         if self.size > 1:
-            for buffer in module.buffers():
-                dist.broadcast(buffer, 0)
+            dist.broadcast(tensor, 0)
 
 
 @contextmanager

@@ -3,19 +3,16 @@
 A batch is Nb base rows and then Nn novel rows, in V views. H is the number of heads, K that of clusters.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, normalize
 
 from comex_fast.config import LARGE_VIEWS, Objective
-from comex_fast.errors import InputError
-from comex_fast.method.divergences import between_sets, between_views
 from comex_fast.method.experts import Experts, Logits, Pair
+from comex_fast.method.extensions import Batch, BatchFunction, Extensions, as_scalar, as_targets
 from comex_fast.method.norms import SummedNorms, Unit
-from comex_fast.method.prior import EVEN_EPOCHS, ClassPrior
 from comex_fast.method.queue import Queue
 from comex_fast.ops import Ops
 
@@ -28,24 +25,10 @@ class Outcome(NamedTuple):
     """[H, 2, Nn, K] for each granularity."""
 
 
-class Batch(NamedTuple):
-    """What an extra loss is given in each step of discovery. The first `len(labels)` rows are the labelled ones."""
-
-    features: Tensor
-    """[V, N, D]: the encoder's output, after any whitening."""
-    logits: Tensor
-    """[H, V, N, Cb + Cn]: the class experts' cosines, or without them the novel-batch expert's."""
-    labels: Tensor
-    """[Nb]"""
-
-
-ExtraLoss = Callable[[Batch], Tensor]
-
-
 class Pretraining(nn.Module):
     """Cross-entropy of the base-class expert, on base rows alone."""
 
-    def __init__(self, experts: Experts, settings: Objective, ops: Ops, steps_per_epoch: int = 1) -> None:
+    def __init__(self, experts: Experts, settings: Objective, ops: Ops) -> None:
         super().__init__()
         self.experts, self.settings, self.ops = experts, settings, ops
 
@@ -55,7 +38,8 @@ class Pretraining(nn.Module):
     def forward(self, features: Tensor, labels: Tensor) -> Outcome:
         """features [V, Nb, D], labels [Nb]"""
         logits = self.ops.cosine_logits(features.flatten(0, 1), self.experts.base_class)
-        loss = cross_entropy(logits / self.settings.temperature, labels.repeat(len(features)))
+        temperature, smoothing = self.settings.temperature, self.settings.label_smoothing
+        loss = cross_entropy(logits / temperature, labels.repeat(len(features)), label_smoothing=smoothing)
         return Outcome(loss, loss.detach().repeat(self.experts.num_heads))
 
 
@@ -64,7 +48,7 @@ class Discovery(nn.Module):
 
     norm_weights: Tensor
 
-    def __init__(self, experts: Experts, settings: Objective, ops: Ops, steps_per_epoch: int = 1) -> None:
+    def __init__(self, experts: Experts, settings: Objective, ops: Ops) -> None:
         super().__init__()
         self.experts, self.settings, self.ops = experts, settings, ops
         sizes = experts.num_heads, LARGE_VIEWS, settings.queue_size, experts.novel[0].shape[-1]
@@ -72,31 +56,34 @@ class Discovery(nn.Module):
         # The one base-batch expert counts once for each head, under the root.
         norm_weights = torch.tensor([experts.num_heads**0.5, 1, 1]) * settings.reg_weight / 3
         self.register_buffer("norm_weights", norm_weights, persistent=False)
-        even_steps = EVEN_EPOCHS * steps_per_epoch
-        self.prior = ClassPrior(experts.num_heads, experts.num_novel, even_steps) if settings.class_prior else None
-        self.extra_loss: ExtraLoss | None = None
+        self.extra_loss: BatchFunction | None = None
+        self.own_targets: BatchFunction | None = None
+
+    def extend(self, extensions: Extensions) -> None:
+        """With any, `labels` go on with each row's index and then the epoch. A module is saved with the objective."""
+        self.extra_loss, self.own_targets = extensions
 
     def trained_parameters(self) -> list[nn.Parameter]:
         unused = None if "class" in self.experts.kinds else self.experts.base_class
-        extra = self.extra_loss.parameters() if isinstance(self.extra_loss, nn.Module) else ()
         own = [parameter for parameter in self.experts.parameters() if parameter is not unused]
-        return own + [parameter for parameter in extra if parameter.requires_grad]
+        return own + Extensions(self.extra_loss, self.own_targets).parameters()
 
     def forward(self, features: Tensor, labels: Tensor) -> Outcome:
         """features [V, Nb + Nn, D], labels [Nb]"""
-        settings, base_rows, num_base = self.settings, len(labels), self.experts.num_base
         granularities, projections = self.experts(features, self.ops)
-        all_rows = granularities[0]
+        batch = None
+        if self.extra_loss is not None or self.own_targets is not None:
+            labels, indices, epoch = labels.split([len(labels) - features.shape[1] - 1, features.shape[1], 1])
+            known, units = labels[: self._base_rows(labels)], normalize(projections[0, 0].float(), dim=-1)
+            batch = Batch(features, _joint(granularities[0]), known, indices, epoch[0], units)
+        settings, base_rows = self.settings, self._base_rows(labels)
         granularities = [_own_rows(logits, base_rows) for logits in granularities]
 
-        # Over-clustering stays even: with many clusters, a large class can take several.
-        targets = [self._pseudo_labels(logits, base_rows, index == 0) for index, logits in enumerate(granularities)]
-        if self.queue is not None:
-            novel_projections = projections[:, :, :, :LARGE_VIEWS, base_rows:].to(targets[0].dtype)
-            targets = self._aggregate(self.queue, Unit.apply(Unit.apply(novel_projections).sum(1)), targets)
-
+        targets = self._targets(granularities, projections, labels)
+        if batch is not None and self.own_targets is not None:  # Over-clustering keeps its own.
+            targets[0] = as_targets(self.own_targets(batch), targets[0])
         row_losses = [
-            self.ops.swapped_cross_entropy(pair.base, pair.novel, labels, target, num_base, settings.temperature)
+            self._row_losses(pair, labels[:base_rows], target)
             for logits, target in zip(granularities, targets, strict=True)
             for pair in logits
             if pair is not None
@@ -107,11 +94,27 @@ class Discovery(nn.Module):
         batch_pairs = [logits.batch_experts for logits in granularities if logits.batch_experts is not None]
         if batch_pairs and settings.reg_weight:
             loss = loss + self._regulariser(batch_pairs)
-        if settings.inter_class_weight or settings.intra_class_weight:
-            loss = loss + self._iic(granularities[0], base_rows)
-        if self.extra_loss is not None:
-            loss = loss + _scalar(self.extra_loss(Batch(features, _joint(all_rows), labels)))
+        if batch is not None and self.extra_loss is not None:
+            loss = loss + as_scalar(self.extra_loss(batch))
         return Outcome(loss, losses.detach()[: len(self.experts.kinds)].sum(0), tuple(targets))
+
+    def _base_rows(self, labels: Tensor) -> int:
+        return len(labels)
+
+    def _targets(self, granularities: list[Logits], projections: Tensor, labels: Tensor) -> list[Tensor]:
+        """[H, 2, Nn, K] for each granularity."""
+        base_rows = len(labels)
+        # Over-clustering stays even: with many clusters, a large class can take several.
+        targets = [self._pseudo_labels(logits, base_rows, index == 0) for index, logits in enumerate(granularities)]
+        if self.queue is None:
+            return targets
+        novel_projections = projections[:, :, :, :LARGE_VIEWS, base_rows:].to(targets[0].dtype)
+        return self._aggregate(self.queue, Unit.apply(Unit.apply(novel_projections).sum(1)), targets)
+
+    def _row_losses(self, pair: Pair, labels: Tensor, targets: Tensor) -> Tensor:
+        """[H, V, Nb + Nn]"""
+        num_base, temperature = self.experts.num_base, self.settings.temperature
+        return self.ops.swapped_cross_entropy(pair.base, pair.novel, labels, targets, num_base, temperature)
 
     @torch.no_grad()
     def _pseudo_labels(self, logits: Logits, base_rows: int, is_uneven: bool) -> Tensor:
@@ -122,7 +125,7 @@ class Discovery(nn.Module):
         if logits.batch_experts is not None:
             scores.append(logits.batch_experts.novel[:, :LARGE_VIEWS, :, self.experts.num_base :])
         stacked, settings = torch.stack(scores), self.settings
-        shares = None if not is_uneven else self.experts.shares if self.prior is None else self.prior(stacked.sum(0))
+        shares = self.experts.shares if is_uneven else None
         return self.ops.sinkhorn(stacked, settings.sinkhorn_epsilon, settings.sinkhorn_iters, prior=shares).mean(0)
 
     def _aggregate(self, queue: Queue, queries: Tensor, targets: list[Tensor]) -> list[Tensor]:
@@ -140,16 +143,6 @@ class Discovery(nn.Module):
         strays = pairs[0].base[..., num_base:], *(pair.novel[..., :num_base] for pair in pairs)
         return SummedNorms.apply(self.norm_weights, *strays)
 
-    def _iic(self, logits: Logits, base_rows: int) -> Tensor:
-        """IIC's terms on the class experts: push base rows from novel ones, and pull a row's views together."""
-        assert logits.class_experts is not None
-        settings = self.settings
-        base, novel = (expert[..., :LARGE_VIEWS, :, :] / settings.temperature for expert in logits.class_experts)
-        joint = torch.cat([base.expand(len(novel), -1, -1, -1), novel], -1)
-        apart = between_sets(joint[:, :, :base_rows], joint[:, :, base_rows:])
-        together = between_views(base[:, :base_rows]) + between_views(novel[:, :, base_rows:])
-        return settings.intra_class_weight * together - settings.inter_class_weight * apart
-
 
 def _own_rows(logits: Logits, base_rows: int) -> Logits:
     """A batch expert trains on its own set's rows only."""
@@ -165,10 +158,3 @@ def _joint(logits: Logits) -> Tensor:
         return logits.batch_experts.novel
     base, novel = logits.class_experts
     return torch.cat([base.expand(len(novel), -1, -1, -1), novel], -1)
-
-
-def _scalar(extra_loss: object) -> Tensor:
-    if not (isinstance(extra_loss, Tensor) and extra_loss.numel() == 1):
-        found = list(extra_loss.shape) if isinstance(extra_loss, Tensor) else type(extra_loss).__name__
-        raise InputError(f"extra_loss must return a tensor with one number, not {found}")
-    return extra_loss.reshape(())

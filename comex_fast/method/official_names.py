@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from comex_fast.method.experts import Experts
-from comex_fast.method.model import Model
+from comex_fast.method.model import ModelWithHeads
 
 PRETRAINED_MODULES = ("encoder.", "head_base.")
 _FROM_UNO = {"head_lab": "head_base", "head_unlab": "head_novel", "head_unlab_over": "head_novel_over"}
 
 
-def model_tensors(model: Model) -> dict[str, Tensor]:
+def model_tensors(model: ModelWithHeads) -> dict[str, Tensor]:
     """Views that share memory with the model, so copying into them loads a checkpoint."""
     return model.encoder.network.state_dict(prefix="encoder.") | expert_tensors(model.experts)
 
 
-def official_state(model: Model) -> dict[str, Tensor]:
+def official_state(model: ModelWithHeads) -> dict[str, Tensor]:
     """A state dict that the official model loads strictly."""
     state = {
         name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in model_tensors(model).items()

@@ -1,1 +1,1 @@
-"""report.html: what a run found, as one self-contained page."""
+"""The review: what a user says about a run's photos, and the page on which they say it."""

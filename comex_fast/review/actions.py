@@ -1,7 +1,12 @@
-"""What each of a user's actions changes in names.csv and corrections.csv."""
+"""What each of a user's actions enters in the journal.
 
+An action on a class changes the label of its photos and of no others. An action on photos labels those, and the
+photos follow whose propagated label it changes.
+"""
+
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping
 from itertools import count
 
 import numpy as np
@@ -10,88 +15,106 @@ from sklearn.cluster import KMeans
 from comex_fast.csv_input import same_name
 from comex_fast.errors import InputError
 from comex_fast.inference.naming import DISCARD
-from comex_fast.review.answers import Answers, is_cluster_name, path_key
-from comex_fast.review.questions import Question
-from comex_fast.review.sorting import Sorting
+from comex_fast.review.sorting import NO_LABEL, Sorting
+from comex_fast.runs.journal import Changes
 
 _LONGEST_NAME = 200
 
 
-def move(sorting: Sorting, paths: Sequence[str], label: str) -> Answers:
-    label, keys = spelled(sorting, label), [path_key(path) for path in paths]
-    if unknown := [key for key in keys if key not in sorting.sorter.row_of]:
-        raise InputError(f"{unknown[0]} is none of the run's unlabelled photos")
-    return Answers(corrections=dict.fromkeys(keys, label))
+def label_photos(sorting: Sorting, labels: Mapping[int, str], naming: Changes = Changes()) -> Changes:
+    """Give these photos, by digest, their labels. A blank one takes a label back. `naming` comes first."""
+    named = sorting.after(naming)
+    new_names = [label for label in dict.fromkeys(labels.values()) if label not in named.labels]
+    changes = naming | Changes(names=dict(enumerate(new_names, len(named.classes.own_names))))
+    named, numbers = sorting.after(changes), dict[int, int | None]()
+    for digest, label in labels.items():
+        number = named.class_for(label, int(named.numbers[named.photos.row_of[digest]])) if label else None
+        if number != sorting.corrections.get(digest):
+            numbers[digest] = number
+    if not numbers:
+        return changes
+    changes |= Changes(labels=numbers)
+    withdrawn = [sorting.photos.row_of[digest] for digest, number in numbers.items() if number is None]
+    return changes | Changes(moved=_followers(sorting, sorting.after(changes), withdrawn))
 
 
-def rename(sorting: Sorting, label: str, name: str) -> Answers:
+def _followers(before: Sorting, after: Sorting, withdrawn: list[int]) -> dict[int, int]:
+    photos, now = after.photos, after.propagated.labels
+    # What the labels of before are called now.
+    starts = before.place_of_class[before.starts] == before.propagated.labels
+    firsts = np.array([before.class_for(label, 0) for label in before.labels])
+    then = after.place_of_class[np.where(starts, before.starts, firsts[before.propagated.labels])]
+    follows = (now != then) & ~after.is_corrected & ~after.is_discarded & (now != after.labels.index(DISCARD))
+    follows[withdrawn] = True
+    rows = np.flatnonzero(follows & after.is_free & (photos.first_rows == np.arange(len(now))))
+    return {photos.digests[row]: after.class_for(after.labels[now[row]], int(after.starts[row])) for row in rows}
+
+
+def rename(sorting: Sorting, label: str, name: str) -> Changes:
     """To another class's name, this merges the two."""
     _check_exists(sorting, label)
     if sorting.kind(label) not in ("named", "unnamed"):
         raise InputError("only a new class can be renamed or merged; a known one takes the name of its folder")
-    name = spelled(sorting, name, replacing=label)
-    names = {cluster: "" if name == cluster else name for cluster in sorting.clusters_of(label)}
-    return Answers(names, {key: name for key, own in sorting.answers.corrections.items() if own == label})
+    return naming(sorting, dict.fromkeys(sorting.classes_of(label), spelled(sorting, name, replacing=label)))
 
 
-def split(sorting: Sorting, label: str) -> Answers:
+def naming(sorting: Sorting, names: dict[int, str], by: list[int] | None = None) -> Changes:
+    """Call these clusters so, for as long as the labels of the photos `by` stand if there are any."""
+    return Changes(names=sorting.classes.named(names), named_by=dict.fromkeys(names, by or []))
+
+
+def split(sorting: Sorting, label: str) -> Changes:
+    """The last of several merged clusters leaves, and otherwise the half of the photos that differs most."""
     _check_exists(sorting, label)
     if sorting.kind(label) in ("rejected", "discarded"):
         raise InputError("only a class can be split")
     taken = set(map(same_name, sorting.labels))
     other = next(name for number in count(2) if same_name(name := f"{label} ({number})") not in taken)
-    return _unmerge(sorting, label, other) or _halve(sorting, label, other)
+    merged = [number for number in sorting.classes_of(label) if (sorting.numbers == number).any()]
+    if len(merged) > 1:
+        leaving = max(number for number in merged if sorting.classes.own_names[number] != label)
+        staying = dict.fromkeys(set(sorting.classes_of(label)) & set(sorting.classes.cluster_numbers), label)
+        return naming(sorting, staying | {leaving: other})
+    number = len(sorting.classes.own_names)
+    half = {sorting.photos.digests[row]: number for row in _other_half(sorting, sorting.members(label))}
+    return Changes(names={number: other}, moved=half, split_off=half)
 
 
-def _unmerge(sorting: Sorting, label: str, other: str) -> Answers:
-    """The last of several merged groups gets the `other` name, and so do its corrections."""
-    sorter, first = sorting.sorter, sorting.sorter.pile.first_groups
-    groups = [group for group, name in enumerate(sorting.group_labels) if name == label and (first == group).any()]
-    if len(groups) < 2:
-        return Answers()
-    clusters = [sorter.clusters[group - len(sorter.base_names)] for group in groups if group >= len(sorter.base_names)]
-    if clusters[-1] == label:  # The others are merged into it by its number, so it must keep that.
-        groups, clusters = groups[:-1], clusters[:-1]
-    rows = np.flatnonzero((first == groups[-1]) & sorting.is_corrected).tolist()
-    return Answers({clusters[-1]: other}, {sorter.keys[row]: other for row in rows if sorting.label_of(row) == label})
-
-
-def _halve(sorting: Sorting, label: str, other: str) -> Answers:
-    """The most typical photo of each half gets a label, and those two teach the others."""
-    rows = sorting.members(label)
-    units = sorting.sorter.teacher.units[rows].numpy()
-    if len(np.unique(units, axis=0)) < 2:
+def _other_half(sorting: Sorting, rows: np.ndarray) -> list[int]:
+    """The half with more of the user's own labels stays, and failing that the larger one. So do all those photos."""
+    units, is_fixed = sorting.photos.units[rows].numpy(), (sorting.is_corrected | sorting.photos.pile.is_copy)[rows]
+    if len(np.unique(units, axis=0)) < 2 or len(np.unique(sorting.photos.first_rows[rows])) < 2:
         raise InputError("only a class with at least two different photos can be split")
-    halves = KMeans(2, n_init=3, random_state=0).fit(units)
-    is_second = halves.labels_ == 1
-    # The half with more of the user's own corrections keeps the label, and failing that the larger one.
-    weights = 1 + len(rows) * sorting.is_corrected[rows]
-    kept = int(weights[is_second].sum() > weights[~is_second].sum())
-    distances = halves.transform(units) + np.where(halves.labels_[:, None] == [0, 1], 0, np.inf)
-    distances[sorting.is_corrected[rows], 1 - kept] = np.inf
-    if np.isinf(distances[:, 1 - kept]).all():
+    halves = KMeans(2, n_init=3, random_state=0).fit_predict(units)
+    staying = np.bincount(halves, 1 + len(rows) * is_fixed).argmax()
+    if not (leaving := rows[(halves != staying) & ~is_fixed].tolist()):
         raise InputError("you have labelled these photos yourself; select some and move them")
-    keys = [sorting.sorter.keys[row] for row in rows[distances.argmin(0)]]
-    return Answers(corrections={keys[kept]: label, keys[1 - kept]: other})
+    return leaving
 
 
-def answer(sorting: Sorting, question: Question, reply: str | bool) -> Answers:
-    """A label for a "what" question, and True or False for a "same" one."""
-    if not isinstance(reply, str if question.kind == "what" else bool | np.bool_):
+def answer(sorting: Sorting, rows: list[int], cluster: str | None, reply: str | bool) -> Changes:
+    """About the photo in the first of `rows`, and about the unnamed `cluster` that it stands for, if any.
+
+    The reply is its label, or with a second row whether the two are of one class.
+    """
+    if not isinstance(reply, str if len(rows) == 1 else bool | np.bool_):
         raise InputError(f'a "what" question takes a label and a "same" one True or False, not {reply!r}')
-    own = question.labels[0]
-    label = reply if isinstance(reply, str) else question.labels[1 if reply else 0]
-    changes = move(sorting, question.paths[:1], label)
+    label = spelled(sorting, reply) if isinstance(reply, str) else sorting.label_of(rows[-1] if reply else rows[0])
+    digest, named = sorting.photos.digests[rows[0]], Changes()
     # Another tab may have named the cluster since the question was asked.
-    is_open = question.names_cluster and own in sorting.group_labels
-    if is_open and not {own, DISCARD} & set(changes.corrections.values()):
-        return rename(sorting, own, label) | changes
-    return changes
+    is_open = cluster == sorting.label_of(rows[0]) and sorting.kind(sorting.label_of(rows[0])) == "unnamed"
+    if cluster and is_open and label not in (cluster, DISCARD, NO_LABEL):
+        named = naming(sorting, dict.fromkeys(sorting.classes_of(cluster), label), by=[digest])
+    return label_photos(sorting, {digest: label}, named)
 
 
 def _check_exists(sorting: Sorting, label: str) -> None:
-    if not len(sorting.members(label)):
+    if label not in sorting.labels or not (sorting.places[sorting.is_free] == sorting.labels.index(label)).any():
         raise InputError(f"no photo is called {label!r} any more")
+
+
+def is_cluster_name(label: str) -> bool:
+    return bool(re.fullmatch(r"novel-\d+", same_name(label)))
 
 
 def spelled(sorting: Sorting, typed: str, replacing: str | None = None) -> str:
@@ -103,9 +126,11 @@ def spelled(sorting: Sorting, typed: str, replacing: str | None = None) -> str:
         or any(unicodedata.category(each) in ("Cc", "Cs") for each in name)
     ):
         raise InputError(f"a name needs 1 to {_LONGEST_NAME} characters, and no control character")
-    if typed in sorting.sorter.base_names:
+    if typed in sorting.classes.base_names:
         return typed
-    named = dict(zip(sorting.sorter.clusters, sorting.group_labels[len(sorting.sorter.base_names) :], strict=True))
+    named = {
+        sorting.classes.own_names[number]: sorting.class_labels[number] for number in sorting.classes.cluster_numbers
+    }
     spellings = {label: label for label in sorting.labels} | named
     meant = {same_name(spelling): label for spelling, label in spellings.items()}.get(same_name(name), name)
     if is_cluster_name(meant) and meant not in sorting.labels:

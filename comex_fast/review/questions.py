@@ -37,7 +37,7 @@ def next_questions(sorting: Sorting, count: int) -> list[Question]:
 
 def _about_clusters(sorting: Sorting) -> Iterator[Question]:
     """A name says more than a yes or no, so that comes first only where the answer is probably yes."""
-    paths, units, places = sorting.sorter.pile.paths, sorting.sorter.teacher.units, sorting.places
+    paths, units, places = sorting.photos.pile.paths, sorting.photos.units, sorting.places
     centres, sizes = normalize(group_sums(units, places), dim=-1), np.bincount(places)
     kinds = np.array([sorting.kind(label) for label in sorting.labels[: len(sizes)]])
     is_class, later = ~np.isin(kinds, ["rejected", "discarded"]) & (sizes > 0), []
@@ -65,14 +65,14 @@ def _about_clusters(sorting: Sorting) -> Iterator[Question]:
 
 def _about_photos(sorting: Sorting) -> Iterator[Question]:
     """Each is chosen as if those before it had been answered."""
-    teacher = sorting.sorter.teacher
+    propagation = sorting.propagation
     is_unnamed = np.array([sorting.kind(label) == "unnamed" for label in sorting.labels])[sorting.places]
     doubts = np.where(is_unnamed, 0, sorting.doubts)
     while (doubts > _LEAST_DOUBT).any():
-        row = int(np.where(doubts > _LEAST_DOUBT, teacher.spread(doubts) * doubts**0.25, -1).argmax())
-        reach = teacher.spread(np.arange(len(doubts)) == row)
+        row = int(np.where(doubts > _LEAST_DOUBT, propagation.spread(doubts) * doubts**0.25, -1).argmax())
+        reach = propagation.spread(np.arange(len(doubts)) == row)
         settled = doubts * reach / (reach + _LEAST_DOUBT)
         doubts -= settled
         doubts[row] = 0
         photos = max(1, round(float(settled.sum())))
-        yield Question("what", (sorting.sorter.pile.paths[row],), (sorting.label_of(row),), photos, False)
+        yield Question("what", (sorting.photos.pile.paths[row],), (sorting.label_of(row),), photos, False)

@@ -1,10 +1,12 @@
-"""The review page's server. It answers only its own page, and reads only the run's own photos."""
+"""The review page's server. It answers only its own page at its secret address, and reads only the run's photos."""
 
+import hmac
 import io
 import logging
 import threading
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 from flask import Flask, Response, abort, request
@@ -22,6 +24,7 @@ _SIDES = {"small": 192, "large": 1600}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
 
@@ -50,10 +53,13 @@ class _Refining:
             self.status = {"running": False, "error": str(error)}
 
 
-def create_app(review: Review, refine: Refine) -> Flask:
+def create_app(review: Review, refine: Refine, locate: Callable[[Path], int], secret: str) -> Flask:
+    """Every route lies under /`secret`/. Other accounts can reach the port, and a cookie would reach theirs."""
     app, refining, turn = Flask(__name__), _Refining(refine), threading.Lock()
     # A foreign name that resolves to this machine would make another site's page the same origin.
     app.config.update(TRUSTED_HOSTS=["127.0.0.1", "localhost"], MAX_CONTENT_LENGTH=16 << 20)
+
+    app.wsgi_app = _behind(secret, app.wsgi_app)  # type: ignore[method-assign]
 
     @app.before_request
     def refuse_other_sites() -> None:
@@ -83,13 +89,16 @@ def create_app(review: Review, refine: Refine) -> Flask:
     @app.get("/api/gallery")
     def gallery() -> Json:
         query = request.args
+        wanted = views.Wanted(query["label"], query.get("search", ""), "added" in query, "doubtful" in query)
         with turn:
-            return views.gallery(review.sorting(), query["label"], "doubtful" in query, query.get("count", 0, int))
+            return views.gallery(review.sorting(), wanted, query.get("count", 0, int))
 
     @app.post("/api/<action>")
     def act(action: str) -> Json:
         fields = request.get_json()
         with turn:
+            if action == "locate":
+                return {"found": locate(Path(_field(fields, "folder", str).strip()))}
             if action != "refine":
                 return _act(review, action, fields)
             refining.start()
@@ -101,7 +110,7 @@ def create_app(review: Review, refine: Refine) -> Flask:
 
     @app.get("/photo/<any(small, large):size>/<identity>")
     def photo(size: str, identity: str) -> Response:
-        path = views.paths_by_id(review.sorter).get(identity) or abort(404)
+        path = views.paths_by_id(review.photos).get(identity) or abort(404)
         try:
             content = _thumbnail(path) if size == "small" else _jpeg(path, _SIDES[size])
         except Unreadable:
@@ -111,26 +120,39 @@ def create_app(review: Review, refine: Refine) -> Flask:
     return app
 
 
+def _behind(secret: str, application: Callable[..., Iterable[bytes]]) -> Callable[..., Iterable[bytes]]:
+    def guarded(environment: dict[str, Any], start: Any) -> Iterable[bytes]:
+        first, slash, rest = environment["PATH_INFO"].removeprefix("/").partition("/")
+        if not hmac.compare_digest(first.encode(), secret.encode()):
+            return Response("Open the address that `comex-fast review` printed.", 403)(environment, start)
+        return application(environment | {"SCRIPT_NAME": f"/{secret}", "PATH_INFO": slash + rest}, start)
+
+    return guarded
+
+
+def _field(fields: Any, name: str, *kinds: type) -> Any:
+    return fields[name] if isinstance(fields, dict) and isinstance(fields.get(name), kinds) else abort(400)
+
+
 def _act(review: Review, action: str, fields: Any) -> Json:
-    def field(name: str, *kinds: type) -> Any:
-        return fields[name] if isinstance(fields, dict) and isinstance(fields.get(name), kinds) else abort(400)
+    field = partial(_field, fields)
 
     def paths() -> list[str]:
-        known = views.paths_by_id(review.sorter)
+        known = views.paths_by_id(review.photos)
         return [known.get(str(identity)) or abort(404) for identity in field("photos", list)]
 
     if action == "move":
-        review.move(paths(), field("label", str))
-    elif action == "rename":
+        return {"followed": review.move(paths(), field("label", str))}
+    if action == "rename":
         return {"label": review.rename(field("label", str), field("name", str))}
-    elif action == "split":
+    if action == "split":
         review.split(field("label", str))
     elif action == "answer":
         shown, labels = tuple(paths()), tuple(map(str, field("labels", list)))
         if len(shown) != len(labels) or len(shown) not in (1, 2):
             abort(400)
         question = Question("what" if len(shown) == 1 else "same", shown, labels, 0, field("names_cluster", bool))
-        review.answer(question, field("reply", str, bool))
+        return {"followed": review.answer(question, field("reply", str, bool))}
     elif action in ("undo", "restore", "accept_removal"):
         getattr(review, action)()
     else:

@@ -1,84 +1,152 @@
-"""Where every photo belongs, given the user's answers. The page shows this at once, and `refine` stores it."""
+"""Where every photo is, given the journal. The page shows this at once, and `refine` stores it."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from comex_fast.discovery.communities import FREE
+from comex_fast.discovery.propagation import Nearest, Propagated, Propagation, nearest_rows
 from comex_fast.discovery.space import Space
-from comex_fast.discovery.teaching import Teacher
-from comex_fast.inference.naming import DISCARD, cluster_names
-from comex_fast.review.answers import Answers, path_key
-from comex_fast.runs.pile import Pile
+from comex_fast.inference.naming import DISCARD, Classes
+from comex_fast.runs.journal import Changes
+from comex_fast.runs.pile import DISCARDED, NO_CLASS, Pile
 
 NO_LABEL = ""
 """The label of photos that seem to be of no class."""
 
 
-class Sorter:
-    """A pile with its neighbour graph, which takes most of the time and depends on no answer."""
+class Photos:
+    """A pile, with what depends on no answer. Its neighbour graph takes a while, and is made when needed."""
 
-    def __init__(self, pile: Pile, base_names: list[str], clusters: int) -> None:
-        self.pile, self.base_names, self.clusters = pile, base_names, cluster_names(base_names, clusters)
-        features, is_first = torch.from_numpy(pile.features), ~(pile.is_added | pile.is_waiting)
-        self.space = Space.fit(features[is_first], pile.known[is_first], np.random.default_rng(0))
-        # The photos of no class are the teacher's last group.
-        groups = np.where(pile.first_groups < 0, len(base_names) + clusters, pile.first_groups)
-        self.teacher = Teacher(self.space.place(features), groups, pile.known)
-        self.keys = [path_key(path) for path in pile.paths]
-        self.row_of = {self.keys[row]: row for row in np.flatnonzero(pile.known == FREE).tolist()}
+    def __init__(self, pile: Pile) -> None:
+        self.pile, self.digests = pile, pile.digests.tolist()
+        free = np.flatnonzero(pile.is_free).tolist()
+        self.row_of = {self.digests[row]: row for row in reversed(free)}
+        """By digest, the first unlabelled file with that content. Any others always have its label."""
+        self.first_rows = np.arange(len(pile))
+        self.first_rows[free] = [self.row_of[self.digests[row]] for row in free]
+        self.propagation = lru_cache(2)(self._propagation)
 
-    def sort(self, answers: Answers) -> "Sorting":
-        """A name that corrections give a cluster is applied as if it stood in names.csv, where `refine` will put it."""
-        names = [answers.names.get(cluster, cluster) for cluster in self.clusters]
-        while True:
-            sorting = self._sort_once(answers, names)
-            pairs = zip(names, sorting.group_labels[len(self.base_names) :], strict=True)
-            taught = {old: new for old, new in pairs if old != new and new not in self.clusters}
-            if not taught:
-                return replace(sorting, group_labels=[*self.base_names, *names])
-            names = [taught.get(name, name) for name in names]
+    @cached_property
+    def units(self) -> Tensor:
+        features = torch.from_numpy(self.pile.features)
+        return Space.fit(features, self.pile.known, np.random.default_rng(0)).place(features)
 
-    def _sort_once(self, answers: Answers, cluster_labels: list[str]) -> "Sorting":
-        names, name_of = (
-            [*self.base_names, *cluster_labels, NO_LABEL],
-            dict(zip(self.clusters, cluster_labels, strict=True)),
-        )
-        corrected = {self.row_of[key]: name_of.get(label, label) for key, label in answers.corrections.items()}
-        labels = list(dict.fromkeys([*names, DISCARD, *sorted(corrected.values())]))
-        place = {label: number for number, label in enumerate(labels)}
-        fixed = np.full(len(self.pile), FREE)
-        fixed[list(corrected)] = [place[label] for label in corrected.values()]
+    @cached_property
+    def nearest(self) -> Nearest:
+        return nearest_rows(self.units)
 
-        # A discarded photo may be a blurred one of a good class, so it teaches nothing.
-        is_discarded, is_named = fixed == place[DISCARD], np.array([name not in name_of for name in names])
-        group_places = np.array([place[name] for name in names])
-        lesson = self.teacher.teach(group_places, is_named, np.where(is_discarded, FREE, fixed))
-        places = np.where(is_discarded, fixed, lesson.labels)
-        doubts = np.where(places == place[DISCARD], 0, lesson.doubts)
-        group_labels = [labels[number] for number in lesson.group_labels[:-1]]
-        return Sorting(self, answers, labels, places, doubts, fixed != FREE, group_labels)
+    def take_graph_of(self, other: "Photos") -> None:
+        """If that has the same photos and has made it already."""
+        if all(np.array_equal(getattr(self.pile, name), getattr(other.pile, name)) for name in ("features", "known")):
+            vars(self).update({name: value for name, value in vars(other).items() if name in ("units", "nearest")})
+
+    def with_values(self, column: np.ndarray, values: dict[int, int]) -> np.ndarray:
+        """A copy of the column, with these values by digest."""
+        column, present = column.copy(), [digest for digest in values if digest in self.row_of]
+        column[[self.row_of[digest] for digest in present]] = [values[digest] for digest in present]
+        return column[self.first_rows]
+
+    def _propagation(self, groups: bytes) -> Propagation:
+        """The photos of no class are its group 0."""
+        return Propagation(self.units, self.nearest, 1 + np.frombuffer(groups, np.int64), self.pile.known)
 
 
 @dataclass(frozen=True)
 class Sorting:
-    sorter: Sorter
-    answers: Answers
-    labels: list[str]
-    places: np.ndarray
-    """[N]: each photo's place in `labels`."""
-    doubts: np.ndarray
-    is_corrected: np.ndarray
-    group_labels: list[str]
-    """The label of each base class and then each cluster, with the names that corrections have given."""
+    photos: Photos
+    classes: Classes
+    said: Changes
+
+    def after(self, changes: Changes) -> Self:
+        clusters = max(
+            [self.classes.clusters, *(1 + number - len(self.classes.base_names) for number in changes.names)]
+        )
+        return type(self)(self.photos, Classes(self.classes.base_names, clusters), self.said | changes)
 
     @cached_property
-    def is_free(self) -> np.ndarray:
-        return self.sorter.pile.known == FREE
+    def class_labels(self) -> list[str]:
+        """By class. The last two are those of DISCARDED and NO_CLASS, which count from the end."""
+        return [*self.classes.labels(self.said.names), DISCARD, NO_LABEL]
 
-    def label_of(self, row: int) -> str:
+    @cached_property
+    def labels(self) -> list[str]:
+        """Each label once. A base class has its own number as its place here."""
+        return list(dict.fromkeys(self.class_labels))
+
+    @cached_property
+    def place_of_class(self) -> np.ndarray:
+        place_of = {label: place for place, label in enumerate(self.labels)}
+        return np.array([place_of[label] for label in self.class_labels])
+
+    @cached_property
+    def corrections(self) -> dict[int, int]:
+        """The class that the user has given each photo, by digest."""
+        said = self.said.labels.items()
+        return {digest: number for digest, number in said if number is not None and digest in self.photos.row_of}
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """[N]: each photo's class, NO_CLASS or DISCARDED."""
+        pile = self.photos.pile
+        moved = np.where(pile.is_copy, pile.first_groups, self.photos.with_values(pile.first_groups, self.said.moved))
+        return self.photos.with_values(moved, self.corrections)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """[N]: each photo's place in `labels`."""
+        return self.place_of_class[self.numbers]
+
+    @cached_property
+    def is_corrected(self) -> np.ndarray:
+        return self.photos.with_values(np.zeros(len(self.places), bool), dict.fromkeys(self.corrections, True))
+
+    @property
+    def is_free(self) -> np.ndarray:
+        return self.photos.pile.is_free
+
+    @property
+    def is_discarded(self) -> np.ndarray:
+        return self.places == self.labels.index(DISCARD)
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """[N]: as `numbers`, where the photos of a discarded class are DISCARDED too."""
+        return np.where(self.is_discarded, DISCARDED, self.numbers)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """[N]: the classes from which the propagation starts."""
+        return self.photos.with_values(self.photos.pile.first_groups.astype(np.int64), self.said.split_off)
+
+    @property
+    def propagation(self) -> Propagation:
+        return self.photos.propagation(self.starts.tobytes())
+
+    @cached_property
+    def propagated(self) -> Propagated:
+        """The places that the corrections speak for. A discarded photo has no say: it may only be blurred."""
+        answers = np.where(self.is_corrected & ~self.is_discarded, self.places, FREE)
+        return self.propagation.propagate(np.append(self.place_of_class[NO_CLASS], self.place_of_class[:-2]), answers)
+
+    @cached_property
+    def doubts(self) -> np.ndarray:
+        return np.where(self.is_discarded | self.photos.pile.is_copy, 0, self.propagated.doubts)
+
+    def class_for(self, label: str, own: int) -> int:
+        """A class with this label, for a photo that is in the class `own`."""
+        if label in (DISCARD, NO_LABEL):
+            return DISCARDED if label else NO_CLASS
+        return own if self.class_labels[own] == label else self.class_labels.index(label)
+
+    def classes_of(self, label: str) -> list[int]:
+        return [number for number, own in enumerate(self.class_labels[:-2]) if own == label]
+
+    def label_of(self, row: int | np.integer) -> str:
         return self.labels[self.places[row]]
 
     def members(self, label: str) -> np.ndarray:
@@ -86,15 +154,11 @@ class Sorting:
         if label not in self.labels:
             return np.zeros(0, np.int64)
         rows = np.flatnonzero(self.places == self.labels.index(label))
-        units = self.sorter.teacher.units[rows]
+        units = self.photos.units[rows]
         rows = rows[(units @ units.sum(0)).argsort(descending=True, stable=True).numpy()]
         return rows[self.is_free[rows]]
-
-    def clusters_of(self, label: str) -> list[str]:
-        own = self.group_labels[len(self.sorter.base_names) :]
-        return [cluster for cluster, name in zip(self.sorter.clusters, own, strict=True) if name == label]
 
     def kind(self, label: str) -> str:
         if label in (NO_LABEL, DISCARD):
             return "discarded" if label else "rejected"
-        return "base" if label in self.sorter.base_names else "unnamed" if label in self.sorter.clusters else "named"
+        return "base" if label in self.classes.base_names else "unnamed" if label in self.classes.number_of else "named"

@@ -3,19 +3,28 @@
 import hashlib
 import os
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from comex_fast.inference.naming import DISCARD
-from comex_fast.review.questions import IN_DOUBT, Question
+from comex_fast.csv_input import same_name
+from comex_fast.review.questions import IN_DOUBT, Question, next_questions
 from comex_fast.review.reviewing import Review
-from comex_fast.review.sorting import Sorter, Sorting
-from comex_fast.runs.pile import DISCARDED
+from comex_fast.review.sorting import Photos, Sorting
+from comex_fast.runs.pile import describe_missing
 
 Json = dict[str, Any]
 _QUESTIONS, _COMPANIONS = 12, 5
 _KIND_ORDER = ["unnamed", "named", "base", "rejected", "discarded"]
+
+
+class Wanted(NamedTuple):
+    """The photos of a gallery. With a `search` or `only_added`, they come from every class."""
+
+    label: str
+    search: str
+    only_added: bool
+    doubtful_first: bool
 
 
 def photo_id(path: str) -> str:
@@ -23,14 +32,14 @@ def photo_id(path: str) -> str:
 
 
 @lru_cache(1)
-def paths_by_id(sorter: Sorter) -> dict[str, str]:
-    return {photo_id(path): path for path in sorter.pile.paths}
+def paths_by_id(photos: Photos) -> dict[str, str]:
+    return {photo_id(path): path for path in photos.pile.paths}
 
 
 def overview(review: Review, skipped: int) -> Json:
     """`skipped` questions are passed over in this tab, so that many more are sent."""
-    sorting = review.sorting()
-    places, labels = sorting.places[sorting.is_free], sorting.labels
+    removed, sorting = len(review.removed()), review.sorting()
+    places, labels, pile = sorting.places[sorting.is_free], sorting.labels, sorting.photos.pile
     sizes = np.bincount(places, minlength=len(labels)).tolist()
     doubtful = np.bincount(places, sorting.doubts[sorting.is_free] > IN_DOUBT, len(labels)).astype(int).tolist()
     classes: list[Json] = [
@@ -42,25 +51,35 @@ def overview(review: Review, skipped: int) -> Json:
         "title": _text(review.run.path.absolute().name),
         "photos": len(places),
         "doubtful": sum(doubtful),
-        "unapplied": _count_unapplied(review, sorting),
+        "added": int(pile.is_added.sum()),
+        "unapplied": int(review.are_unrefined(sorting).sum()),
         "classes": sorted(classes, key=lambda each: (_KIND_ORDER.index(each["kind"]), -each["size"])),
-        "questions": [_question(sorting, question) for question in review.questions(_QUESTIONS + skipped)],
+        "questions": [_question(sorting, question) for question in next_questions(sorting, _QUESTIONS + skipped)],
         "undo": review.undoable(),
-        "removed": len(review.removed()),
-        "problems": review.unknown_files,
+        "removed": removed,
+        "missing": _text(describe_missing(pile, sorting.is_free & ~sorting.is_discarded)),
+        "problems": list(map(_text, review.problems)),
     }
 
 
-def gallery(sorting: Sorting, label: str, doubtful_first: bool, count: int) -> Json:
-    rows = sorting.members(label)
-    if doubtful_first:
+def gallery(sorting: Sorting, wanted: Wanted, count: int) -> Json:
+    """The first `count` photos, and the ids of all."""
+    pile = sorting.photos.pile
+    if wanted.search or wanted.only_added:
+        rows = np.flatnonzero(sorting.is_free & (pile.is_added | (not wanted.only_added)))[::-1]  # The newest first.
+        text = same_name(wanted.search)
+        rows = rows[np.array([text in same_name(pile.paths[row].rpartition(os.sep)[2]) for row in rows], bool)]
+    else:
+        rows = sorting.members(wanted.label)
+    if wanted.doubtful_first:
         rows = rows[::-1][np.argsort(-sorting.doubts[rows[::-1]], kind="stable")]
     photos = [
-        _photo(sorting.sorter.pile.paths[row])
-        | {"corrected": bool(sorting.is_corrected[row]), "doubtful": bool(sorting.doubts[row] > IN_DOUBT)}
+        _photo(pile.paths[row])
+        | {"label": sorting.label_of(row), "corrected": bool(sorting.is_corrected[row] or pile.is_copy[row])}
+        | {"doubtful": bool(sorting.doubts[row] > IN_DOUBT)}
         for row in rows[:count].tolist()
     ]
-    return {"photos": photos, "size": len(rows)}
+    return {"photos": photos, "size": len(rows), "ids": [photo_id(pile.paths[row]) for row in rows.tolist()]}
 
 
 def _question(sorting: Sorting, question: Question) -> Json:
@@ -69,19 +88,11 @@ def _question(sorting: Sorting, question: Question) -> Json:
     return {
         "kind": question.kind,
         "shown": [_photo(path) for path in question.paths],
-        "companions": [_photo(sorting.sorter.pile.paths[row]) for row in others],
+        "companions": [_photo(sorting.photos.pile.paths[row]) for row in others],
         "labels": question.labels,
         "photos": question.photos,
         "names_cluster": question.names_cluster,
     }
-
-
-def _count_unapplied(review: Review, sorting: Sorting) -> int:
-    """The photos whose label `refine` would change."""
-    refinement, sorter = review.run.read_refinement(), sorting.sorter
-    labels = refinement.labels if refinement else [*sorter.base_names, *sorter.clusters]
-    stored = np.where(sorter.pile.groups == DISCARDED, DISCARD, np.array([*labels, ""])[sorter.pile.groups.clip(-1)])
-    return int((stored != np.array(sorting.labels)[sorting.places])[sorting.is_free].sum())
 
 
 def _photo(path: str) -> Json:

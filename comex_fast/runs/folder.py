@@ -3,32 +3,32 @@
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
-import filelock
+import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from comex_fast.config import Config, flag
-from comex_fast.discovery.familiarity import Familiarity
+from comex_fast.config import LOCATIONS, Config
+from comex_fast.data.file_names import unpack_names
 from comex_fast.discovery.survey import Survey
+from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.from_scratch import FROM_SCRATCH
 from comex_fast.errors import InputError, TrainingError
-from comex_fast.files import PARTIAL_SUFFIX, read_json, replacing, write_json
-from comex_fast.method.model import Model
+from comex_fast.files import check_replaceable, exclusively, read_json, remove_abandoned, replacing, write_json
+from comex_fast.method.model import HEAD_PARTS, Model, ModelWithHeads, finished_model
+from comex_fast.presets import chosen_settings
+from comex_fast.runs.journal import Journal
 from comex_fast.runs.ledger import Ledger
 from comex_fast.runs.manifest import Manifest
-from comex_fast.runs.pile import Pile, Refinement
+from comex_fast.runs.old_settings import upgraded, upgraded_checkpoint
+from comex_fast.runs.pile import Pile
+from comex_fast.runs.provenance import provenance
 
-FORMAT = 1
+FORMAT = 2
 Stored = TypeVar("Stored")
-_PACKAGES = ("comex-fast", "torch", "torchvision", "triton", "numpy", "pillow", "timm", "transformers")
-# The images may move; the manifest says what they are.
-_LOCATIONS = ("data_dir", "download", "labelled", "unlabelled", "truth")
-_PATHS = ("data_dir", "labelled", "unlabelled", "truth", "encoder")
 
 
 class RunFolder:
@@ -39,11 +39,15 @@ class RunFolder:
         self.checkpoint = self.path / "checkpoint.pt"
         self.pretrained = self.path / "pretrained.safetensors"
         self.kmeans = self.path / "kmeans.safetensors"
+        self.first_clusters = self.path / "first-clusters.safetensors"
+        self.first_survey = self.path / "first-survey.safetensors"
         self.survey = self.path / "survey.safetensors"
-        self.familiarity = self.path / "familiarity.safetensors"
         self.model = self.path / "model.safetensors"
         self.pile = self.path / "pile.safetensors"
-        self.refinement = self.path / "refinement.safetensors"
+        self.added = self.path / "added.safetensors"
+        self.held_out = self.path / "held-out.safetensors"
+        self.classifier = self.path / "classifier.safetensors"
+        self.journal_file = self.path / "journal.sqlite"
         self.corrections = self.path / "corrections.csv"
         self.cost = self.path / "cost.json"
         self.metrics = self.path / "metrics.json"
@@ -52,9 +56,15 @@ class RunFolder:
         self.names = self.path / "names.csv"
         self.report = self.path / "report.html"
         self.log = self.path / "log.jsonl"
+        self.old_familiarity = self.path / "familiarity.safetensors"
+        self.old_refinement = self.path / "refinement.safetensors"
+        self.journal = Journal(self.journal_file)
 
     def __str__(self) -> str:
         return str(self.path)
+
+    def files(self) -> list[Path]:
+        return [own for own in vars(self).values() if isinstance(own, Path)]
 
     @property
     def ledger(self) -> Ledger:
@@ -66,33 +76,11 @@ class RunFolder:
         if not is_writer:  # The first rank holds it for all.
             yield
             return
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            held = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(f"another process is writing {self.path}; wait for it or choose another --out") from None
-        with held:
-            for abandoned in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-                abandoned.unlink()
+        self.path.mkdir(parents=True, exist_ok=True)
+        refusal = f"another process is writing {self.path}; wait for it or choose another --out"
+        with exclusively(self.path / ".lock", refusal):
+            remove_abandoned(self.path)
             yield
-
-    def check_settings(self, config: Config) -> None:
-        """Refuse to write over other files, or to continue a run under settings that would change its result."""
-        _check_place(self.config, self.path)
-        if not self.config.exists():
-            # A checkpoint is checked when it is read, before anything replaces it.
-            if foreign := [own.name for own in vars(self).values() if own.is_file() and own != self.checkpoint]:
-                raise InputError(f"{self.path} is no run folder, and a run would replace its {', '.join(foreign)}")
-            return
-        stored, free = self.read_config().settings(), {*vars(config.execution), *_LOCATIONS}
-        requested = self.read_config(requested=True).settings()
-        changes = [
-            f"{flag(name)} was {requested[name]}, is now {value}"
-            for name, value in config.settings().items()
-            if name not in free and value not in (stored[name], requested[name])
-        ]
-        if changes:
-            raise InputError(f"{self.path} holds a run with other settings: {'; '.join(changes)}. Choose another --out")
 
     def check_images(self, trained_on: Manifest, now: Manifest, *, in_order: bool = True) -> None:
         if not trained_on.trains_like(now, in_order):
@@ -110,81 +98,81 @@ class RunFolder:
         )
 
     def rename_classes(self, names: list[str]) -> None:
-        write_json(self.config, self.read_description() | {"base_classes": names})
+        write_json(self.config, read_json(self.config) | {"base_classes": names})
+
+    def move_images(self, config: Config) -> None:
+        """Record where the images are now."""
+        stored, places = read_json(self.config), {name: getattr(config.data, name) for name in LOCATIONS}
+        found = {name: Path(place).expanduser().absolute() for name, place in places.items() if place}
+        moved = {name: str(path) for name, path in found.items() if path.exists()}
+        if moved.items() - {name: stored["settings"].get(name) for name in moved}.items():
+            write_json(self.config, stored | {"settings": stored["settings"] | moved})
 
     def describe(self, requested: Config, resolved: Config, **facts: Any) -> None:
         """Write config.json. `facts` hold what each `auto` of the execution settings turned out to mean."""
         settings = resolved.settings()
-        for name in _PATHS:  # Later commands may start in another folder.
-            if (
-                settings[name]
-                and (name != "encoder" or settings[name] not in FROM_SCRATCH)
-                and Path(settings[name]).expanduser().exists()
-            ):
+        for name in (*LOCATIONS, "encoder", "pretrained"):  # Later commands may start in another folder.
+            is_built_in = name == "encoder" and settings[name] in FROM_SCRATCH
+            if settings[name] and not is_built_in and Path(settings[name]).expanduser().exists():
                 settings[name] = str(Path(settings[name]).expanduser().absolute())
         asked = {name: value for name, value in requested.settings().items() if value != settings[name]}
-        content = {"settings": settings, "requested": asked, **facts, "versions": package_versions()}
-        write_json(self.config, {"format": FORMAT, **content})
+        content = {"settings": settings, "requested": asked, "chosen": sorted(chosen_settings(requested)), **facts}
+        write_json(self.config, {"format": FORMAT, **content, **provenance()})
 
     def read_description(self) -> dict[str, Any]:
         if not self.config.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no config.json")
-        return _check_format(read_json(self.config), self.config, "settings", "base_classes", "data_fingerprint")
+        return read_description(self.config)
 
     def read_config(self, *, requested: bool = False) -> Config:
         """With the class counts that the run found and absolute paths, or as they were `requested`."""
-        description = self.read_description()
-        return Config().with_settings(
-            **description["settings"] | (description.get("requested", {}) if requested else {})
-        )
+        return config_of(self.read_description(), requested=requested)
 
     def check_output(self, out: Path) -> None:
-        """Refuse a command's --out where writing would fail at the end, or would destroy part of this run."""
-        if out.is_dir():
-            raise InputError(f"--out {out} is a folder; name a file")
-        _check_place(out, out)
-        if out.resolve() in (own.resolve() for own in vars(self).values()):
+        """Refuse a command's --out where writing would fail at the end, or would destroy a file."""
+        if out.resolve() in (own.resolve() for own in self.files()):
             raise InputError(f"--out {out} is one of the run's own files; choose another name")
+        check_replaceable(out)
 
     def check_finished(self) -> None:
         if not self.model.exists():
             raise InputError(f"{self.path} has not finished discovery; run its train command again to resume")
 
     def load_model(self, model: Model) -> None:
-        """With the classifier of the last refinement, if there has been one."""
-        _load_weights(model, self.model, model.state_dict().keys())
-        if refinement := self.read_refinement():
-            model.readout = refinement.readout.to(model.device)
+        # A run of format 1 kept heads that gave no answer.
+        _load_weights(model, self.model, model.state_dict(), () if isinstance(model, ModelWithHeads) else HEAD_PARTS)
+
+    def read_model_without_encoder(self, dim: int) -> Model:
+        """All that turns features of this width into answers."""
+        config = self.read_config()
+        with torch.random.fork_rng([]):
+            model = finished_model(Encoder(nn.Identity(), dim, config.preprocessing), config)
+        _load_weights(model, self.model, model.state_dict(), ("encoder.", *(() if config.has_heads else HEAD_PARTS)))
+        return model
+
+    def load_pretraining(self, model: ModelWithHeads) -> None:
+        _load_weights(model, self.pretrained, model.pretrained_state())
 
     def count_clusters(self) -> int:
-        """Refinements add clusters, and never take a number back."""
+        """A review and added photos bring more, and no number is ever taken back."""
         base, novel = self.read_config().data.classes
-        refinement = self.read_refinement()
-        return len(refinement.labels) - base if refinement else novel
+        return max(novel, self.journal.note("clusters", 0), len(self.read_refined_labels()) - base)
+
+    def read_refined_labels(self) -> list[str]:
+        """What each class was called when release 0.1 last refined the run. It is empty if that never did."""
+        return _read_own(self.old_refinement, lambda tensors: unpack_names(tensors["labels"].numpy())) or []
 
     def read_pile(self) -> Pile | None:
         return _read_own(self.pile, Pile.from_tensors)
 
-    def read_refinement(self) -> Refinement | None:
-        return _read_own(self.refinement, Refinement.from_tensors)
+    def read_added(self) -> Pile | None:
+        return _read_own(self.added, Pile.from_tensors)
 
-    def load_pretraining(self, model: Model) -> None:
-        _load_weights(model, self.pretrained, model.pretrained_state().keys())
-
-    def write_survey(self, survey: Survey) -> None:
-        write_tensors(self.survey, {name: torch.as_tensor(value) for name, value in survey._asdict().items()})
-
-    def read_survey(self) -> Survey | None:
-        if not self.survey.exists():
-            return None
-        stored = read_tensors(self.survey)
-        if stored.keys() != set(Survey._fields):
-            raise InputError(f"{self.survey} was not written by comex-fast")
-        values: dict[str, Any] = {name: part.numpy() if part.ndim else part.item() for name, part in stored.items()}
-        return Survey(**values)
-
-    def read_familiarity(self) -> Familiarity | None:
-        return _read_own(self.familiarity, lambda tensors: Familiarity(**tensors))
+    def write_pile(self, pile: Pile) -> None:
+        """The added photos are stored twice, because no folder of the run would bring them back."""
+        write_tensors(self.pile, pile.as_tensors())
+        if pile.is_added.any():
+            write_tensors(self.added, pile.take(pile.is_added).as_tensors())
 
     def write_checkpoint(self, state: dict[str, Any]) -> None:
         try:
@@ -197,12 +185,28 @@ class RunFolder:
     def read_checkpoint(self) -> dict[str, Any] | None:
         if not self.checkpoint.exists():
             return None
-        return _check_format(read_torch_file(self.checkpoint), self.checkpoint, "phase", "step")
+        return upgraded_checkpoint(_check_format(read_torch_file(self.checkpoint), self.checkpoint, "phase", "step"))
 
 
-def package_versions() -> dict[str, str]:
-    installed = {package.name.lower().replace("_", "-"): package.version for package in distributions()}
-    return {name: installed[name] for name in sorted(installed) if name in _PACKAGES or "nvidia-dali" in name}
+def read_description(path: Path) -> dict[str, Any]:
+    return upgraded(_check_format(read_json(path), path, "settings", "base_classes", "data_fingerprint"))
+
+
+def config_of(description: dict[str, Any], *, requested: bool) -> Config:
+    settings = description["settings"] | (description.get("requested", {}) if requested else {})
+    return Config().with_defaults(**settings).marking(description.get("chosen", ()))
+
+
+def write_survey(path: Path, survey: Survey) -> None:
+    write_tensors(path, {"labels": torch.tensor(survey.labels), "novel_classes": torch.tensor(survey.novel_classes)})
+
+
+def read_survey(path: Path) -> Survey | None:
+    return _read_own(path, lambda tensors: Survey(tensors["labels"].numpy(), int(tensors["novel_classes"])))
+
+
+def read_clusters(path: Path) -> np.ndarray | None:
+    return _read_own(path, lambda tensors: tensors["clusters"].numpy())
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -210,9 +214,12 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
         file.write(safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}))
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path, passed_over: tuple[str, ...] = ()) -> dict[str, Tensor]:
+    """Those whose names do not start with any of `passed_over`."""
     try:
-        return safetensors.torch.load_file(path)
+        with safetensors.safe_open(path, "pt") as stored:
+            names = [name for name in stored.keys() if not name.startswith(passed_over)]  # noqa: SIM118 (it is no dict)
+            return {name: stored.get_tensor(name).clone() for name in names}
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is damaged: {error}") from error
 
@@ -234,13 +241,8 @@ def _read_own(path: Path, build: Callable[[dict[str, Tensor]], Stored]) -> Store
         raise InputError(f"{path} was not written by comex-fast") from None
 
 
-def _check_place(file: Path, out: Path) -> None:
-    if not next(folder for folder in file.absolute().parents if folder.exists()).is_dir():
-        raise InputError(f"--out {out} cannot be written, because a file is in its way")
-
-
-def _load_weights(model: Model, path: Path, names: Iterable[str]) -> None:
-    stored, own = read_tensors(path), model.state_dict()
+def _load_weights(model: Model, path: Path, names: Iterable[str], passed_over: tuple[str, ...] = ()) -> None:
+    stored, own = read_tensors(path, passed_over), model.state_dict()
     for name in sorted({*names, *stored}):
         if name not in stored or name not in own or stored[name].shape != own[name].shape:
             raise InputError(f"{path} is from a run with other classes or another model: they differ in {name}")

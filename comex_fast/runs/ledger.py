@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from comex_fast.errors import InputError
 from comex_fast.files import read_json, write_json
+
+_LOST = "stages lost from a damaged file"
 
 
 class Ledger:
@@ -17,10 +20,13 @@ class Ledger:
         write_json(self.path, self._stages() | {stage: self.entry(stage) | figures})
 
     def as_metrics(self) -> dict[str, Any]:
-        """It is empty for a run of the first release, which kept no ledger."""
-        stages = self._stages().values()
-        flop, seconds = (sum(stage[name] for stage in stages) for name in ("flop", "seconds"))
-        return {"cost": {"pflop": flop / 1e15, "seconds": seconds}} if stages else {}
+        """It is empty where the ledger is missing or has lost entries, because a part of the cost would mislead."""
+        stages = self._stages()
+        flop, seconds = (sum(stage[name] for stage in stages.values()) for name in ("flop", "seconds"))
+        return {"cost": {"pflop": flop / 1e15, "seconds": seconds}} if stages and _LOST not in stages else {}
 
     def _stages(self) -> dict[str, dict[str, float]]:
-        return read_json(self.path) if self.path.is_file() else {}
+        try:
+            return read_json(self.path) if self.path.is_file() else {}
+        except InputError:
+            return {_LOST: {"flop": 0, "seconds": 0.0}}

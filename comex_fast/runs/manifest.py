@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from comex_fast.data.file_names import pack_names, unpack_names
 from comex_fast.data.images import Named
-from comex_fast.data.index import pack_names, unpack_names
 from comex_fast.data.task import Task
 from comex_fast.discovery.matching import best_pairs, count_pairs
 from comex_fast.errors import InputError, some_of
@@ -28,7 +28,7 @@ class Manifest:
     def of(cls, task: Task, left_out: frozenset[Named] = frozenset()) -> Self:
         """`left_out` are files that the release which began the run could not read."""
         trained, skipped = np.concatenate([task.base, task.novel]), sorted(left_out)
-        held_out = np.flatnonzero(~np.isin(np.arange(len(task.images)), trained))
+        held_out = np.flatnonzero(~np.isin(np.arange(len(task.images)), np.concatenate([trained, task.copies])))
         rows = np.concatenate([trained, held_out])
         other_roles = np.repeat([UNLABELLED, HELD_OUT, LEFT_OUT], [len(task.novel), len(held_out), len(skipped)])
         return cls(

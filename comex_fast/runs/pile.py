@@ -1,25 +1,30 @@
-"""What a run on a user's photos keeps of each one, so that it can be reviewed and refined without its encoder."""
+"""A run's photos with their features. A run on a user's photos stores this, and so is reviewed without its encoder."""
 
+import os
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from comex_fast.data.file_names import pack_names, unpack_names
 from comex_fast.data.images import Images
-from comex_fast.data.index import pack_names, unpack_names
 from comex_fast.data.task import UNKNOWN
 from comex_fast.discovery.communities import FREE
+from comex_fast.errors import some_of
 
-DISCARDED = -2
+NO_CLASS, DISCARDED = -1, -2
+_FLAGS = ("is_corrected", "is_added", "is_waiting", "is_copy")
 # What follows a photo when the pile is read from its folders again.
 _HISTORY = ("first_groups", "groups", "is_corrected", "is_added", "is_waiting")
 
 
 @dataclass(frozen=True)
 class Pile:
-    """The labelled training photos and the unlabelled ones. A group is a base class, a cluster after those, or -1."""
+    """The labelled training photos and the unlabelled ones. A group is a base class, or a cluster after those."""
 
     paths: list[str]
     digests: np.ndarray
@@ -29,20 +34,22 @@ class Pile:
     truth: np.ndarray
     """It is only scored against."""
     first_groups: np.ndarray
-    """Where each photo was put without any correction. Every refinement starts from these."""
+    """Where each photo was put when it entered the run, which may be NO_CLASS. The journal says what happened next."""
     groups: np.ndarray
-    """Where the last refinement put it, which may be DISCARDED."""
+    """Where it was when the results were last written, which may also be DISCARDED."""
     is_corrected: np.ndarray
     is_added: np.ndarray
     """Whether `refine --add` brought it."""
     is_waiting: np.ndarray
-    """Whether it came after training, and no refinement has yet looked for new classes among such photos."""
+    """Whether it came after training, and has yet to be given its first group."""
+    is_copy: np.ndarray
+    """Whether it is an unlabelled file with a labelled one's content, and so has that label."""
 
     @classmethod
     def of(cls, images: Images, features: Tensor, groups: np.ndarray, **columns: np.ndarray) -> Self:
         """Unlabelled photos without a history, but for what `columns` say."""
         count = len(images)
-        flags = {name: np.zeros(count, bool) for name in ("is_corrected", "is_added", "is_waiting")}
+        flags = {name: np.zeros(count, bool) for name in _FLAGS}
         blank = {"known": np.full(count, FREE), "truth": np.full(count, UNKNOWN), **flags}
         return cls(
             images.paths, images.digests, features.numpy(), first_groups=groups, groups=groups, **blank | columns
@@ -51,7 +58,9 @@ class Pile:
     @classmethod
     def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-        return cls(unpack_names(arrays.pop("paths")), **arrays)
+        arrays.setdefault("is_copy", np.zeros(len(arrays["known"]), bool))  # Format 1 lacks it.
+        pile = cls(unpack_names(arrays.pop("paths")), **arrays)
+        return pile.with_copies_of(pile.digests[~pile.is_free], pile.known[~pile.is_free])
 
     def as_tensors(self) -> dict[str, Tensor]:
         return {
@@ -65,38 +74,80 @@ class Pile:
         arrays = {name: np.concatenate([own, getattr(other, name)]) for name, own in self._arrays().items()}
         return type(self)(self.paths + other.paths, **arrays)
 
+    @property
+    def is_free(self) -> np.ndarray:
+        return self.known == FREE
+
     def take(self, chosen: np.ndarray) -> Self:
         """By a mask."""
+        if chosen.all():
+            return self
         paths = [self.paths[row] for row in np.flatnonzero(chosen).tolist()]
         return type(self)(paths, **{name: array[chosen] for name, array in self._arrays().items()})
 
+    def with_copies_of(self, digests: np.ndarray, labels: np.ndarray) -> Self:
+        """With each unlabelled file that has one of these labelled photos' content in that photo's class."""
+        label_of = dict(zip(digests.tolist(), labels.tolist(), strict=True))
+        given = np.array([label_of.get(digest, FREE) for digest in self.digests.tolist()], np.int64)
+        is_copy = self.is_free & (given != FREE)
+        return replace(
+            self,
+            first_groups=np.where(is_copy, given, self.first_groups),
+            groups=np.where(is_copy & ~self.is_corrected, given, self.groups),
+            is_waiting=self.is_waiting & ~is_copy,
+            is_copy=self.is_copy | is_copy,
+        )
+
     def continuing(self, earlier: Self) -> Self:
-        """With the history of each unlabelled photo that `earlier` has too, at its path or else at any."""
-        earlier = earlier.take(earlier.known == FREE)
-        by_content = {digest: row for row, digest in enumerate(earlier.digests.tolist())}
-        by_both = {pair: row for row, pair in enumerate(zip(earlier.paths, earlier.digests.tolist(), strict=True))}
-        pairs = zip(self.paths, self.digests.tolist(), strict=True)
-        rows = np.array([by_both.get(pair, by_content.get(pair[1], -1)) for pair in pairs])
-        columns = {name: np.where(rows >= 0, getattr(earlier, name)[rows], getattr(self, name)) for name in _HISTORY}
-        return replace(self, **columns)
+        """With the history that `earlier` has of each unlabelled photo, and with its other ones after them.
+
+        One is let go only if its content is still in the run, or other content has taken its path.
+        """
+        earlier = earlier.take(earlier.is_free)
+        row_of = {digest: row for row, digest in enumerate(earlier.digests.tolist())}
+        rows = np.array([row_of.get(digest, -1) for digest in self.digests.tolist()], np.int64)
+        is_old = (rows >= 0) & self.is_free & ~self.is_copy
+        columns = {name: np.where(is_old, getattr(earlier, name)[rows], getattr(self, name)) for name in _HISTORY}
+        own_paths = set(self.paths)
+        is_elsewhere = np.array([path not in own_paths for path in earlier.paths], bool)
+        is_added_file = earlier.is_added & ~earlier.are_missing()
+        staying = earlier.take(is_elsewhere & (is_added_file | ~np.isin(earlier.digests, self.digests)))
+        return replace(self, **columns) + replace(staying, truth=np.full(len(staying), UNKNOWN))
+
+    def found_among(self, images: Images) -> Self:
+        """With each missing photo at the path of one of these that has its content."""
+        own, paths, places = set(self.paths), list(self.paths), defaultdict(list)
+        for path, digest in zip(images.paths, images.digests.tolist(), strict=True):
+            if path not in own:
+                places[digest].append(path)
+        for row in np.flatnonzero(self.are_missing()).tolist():
+            if found := places[int(self.digests[row])]:
+                name = os.path.basename(paths[row])  # noqa: PTH119 (a hot path)
+                paths[row] = next((path for path in found if path.endswith(os.sep + name)), found[0])
+                found.remove(paths[row])
+        return replace(self, paths=paths)
+
+    def are_missing(self) -> np.ndarray:
+        """For each photo, whether its file is gone. An item of a Dataset has a relative name, and never is."""
+        parts, present = [path.rpartition(os.sep) for path in self.paths], dict[str, set[str]]()
+        for folder in {folder for folder, _, _ in parts if os.path.isabs(folder + os.sep)}:  # noqa: PTH117
+            present[folder] = set()
+            with suppress(OSError):
+                present[folder].update(os.listdir(folder + os.sep))  # noqa: PTH208
+        unlisted = (folder in present and name not in present[folder] for folder, _, name in parts)
+        return np.array(
+            [gone and not os.path.lexists(path) for gone, path in zip(unlisted, self.paths, strict=True)], bool
+        )
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "paths"}
 
 
-class Refinement(NamedTuple):
-    """The classifier of a refined run, in place of the model's own."""
-
-    readout: nn.Linear
-    labels: list[str]
-    """What each base class and then each cluster was called at the time."""
-
-    @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> Self:
-        groups, dim = tensors["weight"].shape
-        readout = nn.Linear(dim, groups, device="meta")
-        readout.load_state_dict({name: tensors[name] for name in ("weight", "bias")}, assign=True)
-        return cls(readout, unpack_names(tensors["labels"].numpy()))
-
-    def as_tensors(self) -> dict[str, Tensor]:
-        return self.readout.state_dict() | {"labels": torch.tensor(pack_names(self.labels))}
+def describe_missing(pile: Pile, among: np.ndarray, *, with_places: bool = True) -> str:
+    """A sentence about those of these photos whose files are gone, or a blank."""
+    paths = [pile.paths[row] for row in np.flatnonzero(among & pile.are_missing())]
+    if not paths:
+        return ""
+    folders = sorted({os.path.dirname(path) for path in paths})  # noqa: PTH120
+    where = f"in {some_of(folders, 3)}" if with_places else "where they were"
+    return f"{len(paths):,} photos are no longer {where}. They stay in the run"

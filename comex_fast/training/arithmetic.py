@@ -12,12 +12,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from comex_fast.config import LARGE_VIEWS, Config
-from comex_fast.method.model import Model
+from comex_fast.config import Config
+from comex_fast.method.model import Model, ModelWithHeads
 from comex_fast.ops import EncoderOps, Ops
 from comex_fast.training.embedder import Embedder
 from comex_fast.training.muon import muon_weights, orthogonalised
 from comex_fast.training.phases import Phase
+from comex_fast.training.renewal import summarised_images
 
 _IMAGES = 2  # A batch norm needs two.
 
@@ -29,22 +30,30 @@ def count(work: Callable[[], object]) -> int:
     return counter.get_total_flops()
 
 
-def of_phase(phase: Phase, model: Model, config: Config) -> int:
+def of_phase(phase: Phase, model: ModelWithHeads, config: Config) -> int:
     """Forward and backward through the encoder and the experts, and the optimiser, in all of its steps."""
     if not phase.epochs:
         return 0
-    augmentation, rows = config.augmentation, phase.batch_rows
+    augmentation, rows = phase.augmentation, phase.batch_rows
     with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
         each_step = _of_objective(phase, model, config)
         if config.architecture.frozen_views:
             return each_step * phase.steps
         if config.schedule.optimiser == "muon":
-            weights = [torch.empty_like(weight, device="meta").flatten(1) for weight in muon_weights(model.encoder)]
-            each_step += count(lambda: [orthogonalised(weight) for weight in weights])
-        views = Counter(size for size in map(phase.image_size, range(phase.epochs)) for _ in range(LARGE_VIEWS))
+            weights = [torch.empty_like(weight, device="meta") for weight in muon_weights(model.encoder)]
+            each_step += count(lambda: [orthogonalised(weight.flatten(1)[None]) for weight in weights])
+        views = Counter(size for size in map(phase.image_size, range(phase.epochs)) for _ in range(augmentation.views))
         views[augmentation.small_size] += augmentation.small_crops * phase.epochs
         each_epoch = sum(times * of_image(model, size, trains=True) for size, times in (+views).items())
     return each_step * phase.steps + each_epoch * rows * phase.sampler.steps_per_epoch
+
+
+def of_renewals(phase: Phase, model: Model) -> int:
+    """The passes over each image and its mirror that stored targets will take. A run counts them as they come."""
+    if not phase.target_epochs:
+        return 0
+    passes = 2 * summarised_images(phase.sampler.task) * sum(map(phase.renews_targets, range(phase.epochs)))
+    return passes * of_image(model, phase.full_size, trains=False)
 
 
 def of_image(model: Model, size: int, *, trains: bool) -> int:
@@ -61,10 +70,10 @@ def of_image(model: Model, size: int, *, trains: bool) -> int:
         return count(work) // _IMAGES
 
 
-def _of_objective(phase: Phase, model: Model, config: Config) -> int:
+def _of_objective(phase: Phase, model: ModelWithHeads, config: Config) -> int:
     experts, device = copy.deepcopy(model.experts).requires_grad_().train(), model.device
-    objective = phase.objective(experts, config.objective, Ops.on("torch"), phase.sampler.steps_per_epoch).to(device)
-    shape = LARGE_VIEWS + config.augmentation.small_crops, phase.batch_rows, model.encoder.dim
+    objective = phase.objective(experts, config.objective, Ops.on("torch")).to(device)
+    shape = phase.views, phase.batch_rows, model.encoder.dim
     features = torch.randn(shape, device=device, requires_grad=not config.architecture.frozen_views)
-    labels = torch.zeros(phase.sampler.base_rows, dtype=torch.long, device=device)
+    labels = torch.zeros(phase.labelled_rows, dtype=torch.long, device=device)
     return count(lambda: objective(model.whitening(features), labels).loss.backward())

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from comex_fast.config import LARGE_VIEWS, Augmentation
+from comex_fast.config import Augmentation
 from comex_fast.data.colour import Colour
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.resnet import ResNet18
@@ -44,7 +44,7 @@ class Embedder(nn.Module):
 def view_groups(recipe: Augmentation) -> list[tuple[int, Augmentation]]:
     """The number of views and their recipe: for the large crops, and then for any small ones."""
     if not recipe.small_crops:
-        return [(LARGE_VIEWS, recipe)]
+        return [(recipe.views, recipe)]
     names = "jitter_prob", "grey_prob", "blur_prob", "solarise_prob", "equalise_prob"
     probabilities: dict = dict(zip(names, recipe.small_probs, strict=True))
-    return [(LARGE_VIEWS, recipe), (recipe.small_crops, replace(recipe, pad_prob=0.0, **probabilities))]
+    return [(recipe.views, recipe), (recipe.small_crops, replace(recipe, pad_prob=0.0, **probabilities))]

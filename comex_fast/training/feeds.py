@@ -36,6 +36,10 @@ class Feed(ABC):
     def keep(self, rows: np.ndarray) -> None:
         """Prepare for these novel rows to be drawn very often."""
 
+    @abstractmethod
+    def augment(self, recipe: Augmentation) -> None:
+        """Take this recipe for the batches from now on, and an `embedder` that fits it."""
+
     def steadied(self, features: Tensor, rows: np.ndarray) -> Tensor:
         """These rows' `features`, averaged with any further views that come at no cost."""
         return features
@@ -47,8 +51,11 @@ class ImageFeed(Feed):
     def __init__(self, loader: Loader, encoder: Encoder, recipe: Augmentation, machine: Machine) -> None:
         self.loader, self.device, self.shard = loader, machine.runtime.device, machine.world.shard
         self.source, self.damaged = LiveFeatures(encoder, loader, machine), loader.damaged
+        self.augment(recipe)
+
+    def augment(self, recipe: Augmentation) -> None:
         self.groups = view_groups(recipe)
-        self.embedder = Embedder(encoder, [recipe for _, recipe in self.groups])
+        self.embedder = Embedder(self.source.encoder, [recipe for _, recipe in self.groups])
 
     def keep(self, rows: np.ndarray) -> None:
         self.loader.keep(rows)
@@ -58,17 +65,19 @@ class ImageFeed(Feed):
 
     def batches(self, draws: Iterable[Draw], size_of: Callable[[int], int]) -> Generator[list[Tensor], None, None]:
         def load(draw: Draw) -> list[Tensor]:
-            crops, colours = self._draw_views(draw, size_of(draw.epoch))
-            views = self.loader.load(draw.rows[self.shard], crops)
-            return [upload(draw.labels, self.device), *views, *colours]
+            order = np.concatenate([start + self.loader.arrange(rows, start) for start, rows in draw.sets])
+            own = order[self.shard]
+            crops, colours = self._draw_views(draw, size_of(draw.epoch), own)
+            labels = upload(draw.labels_in(order), self.device)
+            return [labels, *self.loader.load(draw.rows[own], crops), *colours]
 
         return prefetched(load, draws, self.loader.prefetch, self.device)
 
-    def _draw_views(self, draw: Draw, size: int) -> tuple[list[Crops], list[Tensor]]:
-        """Each group's crops and colours. All rows are drawn, so the ranks' number changes no draw."""
+    def _draw_views(self, draw: Draw, size: int, own: np.ndarray) -> tuple[list[Crops], list[Tensor]]:
+        """Each group's crops and colours for this rank's `own` rows. All are drawn, so the ranks change no draw."""
         crops, colours, sizes = [], [], self.loader.sizes[draw.rows]
         for index, (views, recipe) in enumerate(self.groups):
             side, area = (recipe.small_size, recipe.small_area) if index else (size, (recipe.min_area, 1.0))
-            crops.append(random_crops(draw.rng, sizes, views, side, recipe, area).take(self.shard))
-            colours.append(upload(draw_colours(draw.rng, views, len(sizes), recipe)[:, self.shard], self.device))
+            crops.append(random_crops(draw.rng, sizes, views, side, recipe, area).take(own))
+            colours.append(upload(draw_colours(draw.rng, views, len(sizes), recipe)[:, own], self.device))
         return crops, colours

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from comex_fast.config import LARGE_VIEWS
+from comex_fast.config import LARGE_VIEWS, Augmentation
 from comex_fast.data.loader import upload
 from comex_fast.data.sampling import Draw
 from comex_fast.data.task import Task
@@ -34,6 +34,9 @@ class FrozenFeed(Feed):
     def keep(self, rows: np.ndarray) -> None:
         """Their features are kept already."""
 
+    def augment(self, recipe: Augmentation) -> None:
+        """The stored views serve every phase."""
+
     def features(self, rows: np.ndarray) -> Tensor:
         return self.plain[rows]
 
@@ -48,4 +51,4 @@ class FrozenFeed(Feed):
         for draw in draws:
             views = draw.rng.random((len(self.views), len(draw.rows))).argsort(0)[:LARGE_VIEWS]
             features = self.views[upload(views[:, self.shard], device), upload(draw.rows[self.shard], device)]
-            yield [upload(draw.labels, device), features]
+            yield [upload(draw.labels_in(np.arange(len(draw.rows))), device), features]

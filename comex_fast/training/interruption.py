@@ -15,7 +15,7 @@ _SAVING_SHARE = 0.05
 
 @contextmanager
 def stop_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, for the loop to act on. A second Ctrl-C interrupts at once."""
+    """Collect Ctrl-C, SIGTERM and SIGUSR1 in a list, for the loop to act on. A second Ctrl-C interrupts at once."""
     received: list[int] = []
 
     def collect(number: int, _: FrameType | None) -> None:
@@ -23,7 +23,8 @@ def stop_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    names = ("SIGINT", "SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     previous = {number: signal.signal(number, collect) for number in numbers}
     try:
         yield received

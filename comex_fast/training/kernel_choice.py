@@ -5,9 +5,9 @@ from typing import Self
 
 import torch
 
-from comex_fast.config import LARGE_VIEWS, Config
+from comex_fast.config import Config
 from comex_fast.machine.process import Machine
-from comex_fast.method.model import Model
+from comex_fast.method.model import ModelWithHeads
 from comex_fast.ops import Ops
 from comex_fast.training.kernel_check import choose_backends, encoder_faults, objective_faults
 from comex_fast.training.kernel_race import race, slower_ops
@@ -26,22 +26,23 @@ class KernelChoice:
         return type(self)(self.replaced | other.replaced, self.milliseconds | other.milliseconds)
 
 
-def choose_objective_kernels(model: Model, phase: Phase, config: Config, machine: Machine) -> KernelChoice:
+def choose_objective_kernels(model: ModelWithHeads, phase: Phase, config: Config, machine: Machine) -> KernelChoice:
     """Try the objective's kernels at this phase's shapes, and replace or refuse those that fail."""
     runtime, experts, rng = machine.runtime, model.experts, torch.Generator().manual_seed(0)
     if runtime.backend != "triton":
         return KernelChoice()
-    shape = LARGE_VIEWS + config.augmentation.small_crops, phase.batch_rows, model.encoder.dim
+    shape = phase.views, phase.batch_rows, model.encoder.dim
     features = torch.randn(shape, generator=rng).to(runtime.device)
     if not config.architecture.frozen_views:
         features = features.to(runtime.dtype)
-    labels = torch.randint(experts.num_base, (phase.sampler.base_rows,), generator=rng).to(runtime.device)
+    labels = torch.randint(experts.num_base, (phase.labelled_rows,), generator=rng).to(runtime.device)
+    labels[phase.sampler.base_rows :] = 0
     objective = phase.objective(experts, config.objective, Ops.on("torch"))
     calls = objective_calls(objective, features, labels, runtime)
     return _choose(calls, objective_faults(calls), config, machine)
 
 
-def choose_encoder_kernels(model: Model, phase: Phase, config: Config, machine: Machine) -> KernelChoice:
+def choose_encoder_kernels(model: ModelWithHeads, phase: Phase, config: Config, machine: Machine) -> KernelChoice:
     """Check the encoder's kernels likewise."""
     runtime, world = machine
     if runtime.backend != "triton" or config.architecture.frozen_views:

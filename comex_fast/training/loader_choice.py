@@ -9,18 +9,34 @@ from comex_fast.data.batch_loader import BatchLoader
 from comex_fast.data.decoders import Decoder, TorchvisionDecoder
 from comex_fast.data.images import Images
 from comex_fast.data.loader import DecodingLoader, Loader
+from comex_fast.data.pixel_loader import PixelLoader
 from comex_fast.data.probing import Kind
 from comex_fast.data.resident import ResidentLoader
 from comex_fast.data.torch_loader import TorchLoader
 from comex_fast.machine.memory import total_memory
+from comex_fast.machine.process import Machine
 from comex_fast.machine.runtime import Runtime
+from comex_fast.machine.world import World
 from comex_fast.training.kernel_check import choose_backends, crop_faults
+from comex_kernels import Backend
 
 logger = logging.getLogger(__name__)
+# Raw pixels may take this share of a card, less the room for a step at the paper's ImageNet shapes.
+_PIXELS_SHARE, _STEP_BYTES = 0.9, 16e9
 
 
-def build_loader(images: Images, preprocessing: Preprocessing, execution: Execution, runtime: Runtime) -> Loader:
-    decoder = _batch_decoder(images, preprocessing, execution, runtime)
+def build_loader(
+    images: Images, preprocessing: Preprocessing, execution: Execution, runtime: Runtime, world: World = World()
+) -> Loader:
+    pixels = images.pack.pixels if images.pack else None
+    # Small images are cropped without antialiasing, so raw pixels of another size are first resized as files are.
+    if pixels is not None and (not preprocessing.is_small or pixels.shape[1] == preprocessing.image_size):
+        room = _PIXELS_SHARE * total_memory(runtime.device) - _STEP_BYTES
+        room = max(room, total_memory(runtime.device) / 10)
+        budget = room if execution.cache_gb is None else execution.cache_gb * 1e9
+        backend = _crop_backend(preprocessing, execution, runtime)
+        return PixelLoader(images, preprocessing, Machine(runtime, world), execution.prefetch, budget, backend)
+    decoder = _batch_decoder(images, preprocessing, execution, runtime) if pixels is None else None
     kept_on = torch.device("cpu") if decoder is None else runtime.device
     budget = total_memory(kept_on) / 3 if execution.cache_gb is None else execution.cache_gb * 1e9
     arguments = images, runtime.device, preprocessing, runtime.workers, execution.prefetch, budget
@@ -28,11 +44,14 @@ def build_loader(images: Images, preprocessing: Preprocessing, execution: Execut
     if decoder is None:
         loader = TorchLoader(*arguments)
     else:
-        uses_kernel = runtime.backend == "triton" and runtime.device.type == "cuda"
-        faults = crop_faults(preprocessing, runtime.device) if uses_kernel else {}
-        backend = choose_backends(faults, execution.backend).get("resized_crops", runtime.backend)
-        loader = BatchLoader(*arguments, decoder=decoder, backend=backend)
+        loader = BatchLoader(*arguments, decoder=decoder, backend=_crop_backend(preprocessing, execution, runtime))
     return ResidentLoader(loader, preprocessing.image_size) if preprocessing.is_small else loader
+
+
+def _crop_backend(preprocessing: Preprocessing, execution: Execution, runtime: Runtime) -> Backend:
+    uses_kernel = runtime.backend == "triton" and runtime.device.type == "cuda"
+    faults = crop_faults(preprocessing, runtime.device) if uses_kernel else {}
+    return choose_backends(faults, execution.backend).get("resized_crops", runtime.backend)
 
 
 def _batch_decoder(

@@ -1,7 +1,8 @@
 """The training loop, for either phase."""
 
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 
 import torch
@@ -18,12 +19,21 @@ from comex_fast.training.phases import Phase
 from comex_fast.training.progress import Progress, diverged
 from comex_fast.training.step import Step
 
+logger = logging.getLogger(__name__)
 
-def fit(phase: Phase, step: Step, feed: Feed, run: RunFolder, config: Config, world: World) -> Tensor:
-    """Run the phase from its checkpoint, if it has one, to its end. Returns each head's loss in the last epoch."""
+
+def fit(
+    phase: Phase, step: Step, feed: Feed, run: RunFolder, config: Config, world: World, renew: Callable[[int], None]
+) -> Tensor:
+    """Run the phase from its checkpoint, if it has one, to its end. Returns each head's loss in the last epoch.
+
+    `renew` is called with the number of each epoch that begins with new stored targets.
+    """
     execution, steps_per_epoch = config.execution, phase.sampler.steps_per_epoch
     start, clock = _restore(phase, step, run), SaveClock(execution.checkpoint_minutes)
     began, rate = time.perf_counter() - (run.ledger.entry(phase.name)["seconds"] if start else 0), None
+    if 0 < start < phase.steps and world.is_first:
+        logger.info("Resuming %s at step %d of %d", phase.name, start, phase.steps)
 
     with ExitStack() as stack:
         stack.callback(step.close)
@@ -36,9 +46,11 @@ def fit(phase: Phase, step: Step, feed: Feed, run: RunFolder, config: Config, wo
             watched = _profiled(watched, step.start_up_calls, str(run.path / f"trace-{phase.name}.json"))
 
         for done, batch in enumerate(watched, start + 1):
-            position = (done - 1) % steps_per_epoch
+            epoch, position = divmod(done - 1, steps_per_epoch)
             if position == 0:
                 step.totals.zero_()
+                if phase.renews_targets(epoch):
+                    renew(epoch)
             if (wanted := phase.rate_at(done - 1)) != rate:
                 step.learning_rate.fill_(rate := wanted)
             step(batch)

@@ -1,10 +1,13 @@
 """Muon (Jordan et al. 2024), for convolutions that a batch norm follows."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 _MOMENTUM = 0.8
 # Jordan's quintic, whose repetition brings all singular values near 1.
@@ -27,33 +30,63 @@ class Muon(torch.optim.Optimizer):
         super().__init__(weights, {})
         self.weights, self.rate, self.autocast = weights, rate, autocast
         self.momenta = [torch.zeros_like(weight) for weight in weights]
+        places_of = defaultdict(list)
+        for place, weight in enumerate(weights):
+            places_of[weight.shape].append(place)
+        self.alike = list(places_of.values())
+        """The places of the weights of each shape. They share their products, which spares a GPU most launches."""
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        for weight, momentum in zip(self.weights, self.momenta, strict=True):
-            assert weight.grad is not None
-            gradient = weight.grad if scale is None else weight.grad / scale
-            moved = gradient.add(momentum, alpha=_MOMENTUM)
-            # Channels last, this is a view.
-            ahead = gradient.add(moved, alpha=_MOMENTUM).permute(0, 2, 3, 1)
+        rate = self.rate
+        decay: Any = _MOMENTUM
+        if overflowed is not None:  # After an overflow, nothing moves.
+            is_sound = overflowed.reshape(()) == 0
+            rate, decay = rate * is_sound, torch.where(is_sound, _MOMENTUM, 1.0)
+            for gradient in gradients:
+                gradient.nan_to_num_(0, 0, 0)
+            torch._foreach_mul_(gradients, is_sound / (1.0 if scale is None else scale.reshape(())))
+        torch._foreach_mul_(self.momenta, decay)
+        torch._foreach_add_(self.momenta, gradients)
+        torch._foreach_add_(gradients, self.momenta, alpha=_MOMENTUM)
+
+        taps, stepped, backwards = [], list[Tensor](), -rate.view(1)  # With an axis, it makes the product float32.
+        for places in self.alike:
+            own = [_taps(self.weights[place]) for place in places]
+            weights, ahead = _stacked(own), _stacked([_taps(gradients[place]) for place in places])
             with self.autocast():
-                update = orthogonalised(ahead.flatten(1)).view(ahead.shape).permute(0, 3, 1, 2)
-            stepped = weight * (len(weight) ** 0.5 / weight.norm()) - self.rate * update.float()
-            for stored, new in (momentum, moved), (weight, stepped):
-                stored.copy_(new if overflowed is None else torch.where(overflowed > 0, stored, new))
+                updates = orthogonalised(ahead.flatten(2)).view(ahead.shape)
+            lengths = vector_norm(weights, dim=(1, 2, 3, 4), keepdim=True)
+            moved = torch.addcdiv(updates * backwards, weights, lengths, value=weights.shape[1] ** 0.5)
+            taps += own
+            stepped += moved.unbind()
+        torch._foreach_copy_(taps, stepped)
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with singular values near 1, by Newton-Schulz iteration."""
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T.contiguous()
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """[B, R, C] with the same singular vectors, and singular values near 1, by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT.contiguous()
     linear, cubic, quintic = _QUINTIC
-    matrix = matrix / (matrix.norm() + 1e-7)
+    matrices = matrices / (vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
+    if matrices.is_cuda and torch.is_autocast_enabled("cuda"):  # Autocast would launch a cast for each use.
+        matrices = matrices.to(torch.get_autocast_dtype("cuda"))
     for _ in range(_ROUNDS):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
+        gram = matrices @ matrices.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=linear)
+    return matrices
+
+
+def _taps(weight: Tensor) -> Tensor:
+    """[out, height, width, in], which for a weight in channels last is contiguous."""
+    return weight.permute(0, 2, 3, 1)
+
+
+def _stacked(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(tensors) if len(tensors) > 1 else tensors[0][None]
 
 
 def muon_weights(encoder: nn.Module) -> list[nn.Parameter]:

@@ -3,22 +3,46 @@
 import math
 from dataclasses import dataclass
 
-from comex_fast.config import Config, Schedule
+from comex_fast.config import Augmentation, Config, Objective, Schedule
 from comex_fast.data.sampling import Sampler
 from comex_fast.data.task import Task
 from comex_fast.discovery.survey import Survey
+from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery, Pretraining
+from comex_fast.method.stored_targets import StoredDiscovery
+from comex_fast.ops import Ops
 
 
 @dataclass(frozen=True)
 class Phase:
     name: str
-    objective: type[Pretraining | Discovery]
     sampler: Sampler
     epochs: int
     weight_decay: float
     schedule: Schedule
     full_size: int
+    augmentation: Augmentation
+    target_epochs: int = 0
+
+    def objective(self, experts: Experts, settings: Objective, ops: Ops) -> Pretraining | Discovery:
+        sampler = self.sampler
+        if self.target_epochs:
+            return StoredDiscovery(experts, settings, ops, sampler.base_rows, len(sampler.task.novel))
+        if sampler.novel_rows:
+            return Discovery(experts, settings, ops)
+        return Pretraining(experts, settings, ops)
+
+    def renews_targets(self, epoch: int) -> bool:
+        return bool(self.target_epochs) and epoch % self.target_epochs == 0
+
+    @property
+    def views(self) -> int:
+        return self.augmentation.views + self.augmentation.small_crops
+
+    @property
+    def labelled_rows(self) -> int:
+        """The length of a batch's `labels`."""
+        return self.batch_rows if self.target_epochs else self.sampler.base_rows
 
     @property
     def steps(self) -> int:
@@ -31,6 +55,8 @@ class Phase:
     def learning_rate(self, epoch: int) -> float:
         """Linear up to the base rate in the last epoch of the warm-up, then half a cosine back down."""
         schedule, warmup = self.schedule, self.schedule.warmup_epochs
+        if 3 * warmup > 2 * self.epochs:  # A phase that was cut short would hardly leave it.
+            warmup = self.epochs // 3
         if epoch < warmup:
             share = epoch / max(1, warmup - 1)
         else:
@@ -42,9 +68,12 @@ class Phase:
         schedule, warmup = self.schedule, self.schedule.warmup_share
         if warmup is None:
             return self.learning_rate(step // self.sampler.steps_per_epoch)
-        if step < warmup * self.steps:
-            return schedule.base_lr * min(1, (step + 1) / (warmup * self.steps))
-        share = (1 + math.cos(math.pi * (step / self.steps - warmup) / (1 - warmup))) / 2
+        # The rate falls before each renewal of the targets, which are only as good as the features are settled.
+        length = (self.target_epochs or self.epochs) * self.sampler.steps_per_epoch
+        steps, step = min(length, self.steps - step // length * length), step % length
+        if step < warmup * steps:
+            return schedule.base_lr * min(1, (step + 1) / (warmup * steps))
+        share = (1 + math.cos(math.pi * (step / steps - warmup) / (1 - warmup))) / 2
         return schedule.min_lr + share * (schedule.base_lr - schedule.min_lr)
 
     def image_size(self, epoch: int) -> int:
@@ -59,7 +88,8 @@ def plan_pretraining(task: Task, config: Config, ranks: int) -> Phase:
     schedule, size = config.schedule, config.preprocessing.image_size
     epochs = 0 if config.architecture.pretrained else schedule.pretrain_epochs
     sampler = Sampler.for_pretraining(task, schedule, ranks)
-    return Phase("pretraining", Pretraining, sampler, epochs, schedule.pretrain_weight_decay, schedule, size)
+    augmentation = config.augmentation.in_pretraining()
+    return Phase("pretraining", sampler, epochs, schedule.pretrain_weight_decay, schedule, size, augmentation)
 
 
 def plan_discovery(task: Task, config: Config, ranks: int, survey: Survey | None = None) -> Phase:
@@ -67,5 +97,8 @@ def plan_discovery(task: Task, config: Config, ranks: int, survey: Survey | None
     schedule, size = config.schedule, config.preprocessing.image_size
     surveyed = task if survey is None else task.with_labels(survey.labels)
     epochs = schedule.epochs if len(surveyed.novel) else 0  # A survey may find nothing novel.
-    sampler = Sampler.for_discovery(surveyed if epochs else task, schedule, ranks)
-    return Phase("discovery", Discovery, sampler, epochs, schedule.weight_decay, schedule, size)
+    target_epochs = config.objective.target_epochs
+    sampler = Sampler.for_discovery(surveyed if epochs else task, schedule, ranks, bool(target_epochs))
+    return Phase(
+        "discovery", sampler, epochs, schedule.weight_decay, schedule, size, config.augmentation, target_epochs
+    )

@@ -7,14 +7,14 @@ from pathlib import Path
 from torch import Tensor
 
 from comex_fast.errors import InputError
-from comex_fast.method.model import PRETRAINED_PARTS, Model
+from comex_fast.method.model import PRETRAINED_PARTS, ModelWithHeads
 from comex_fast.method.official_names import PRETRAINED_MODULES, comex_name, model_tensors
 from comex_fast.runs.folder import RunFolder, read_tensors, read_torch_file
 
 logger = logging.getLogger(__name__)
 
 
-def load_pretrained(model: Model, source: str) -> None:
+def load_pretrained(model: ModelWithHeads, source: str) -> None:
     """Load a run folder's pretraining or a ComEx or UNO .cp file, and report what it held."""
     path = Path(source).expanduser()
     if path.is_dir():

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from comex_fast.bars import redraw_seconds
 from comex_fast.errors import TrainingError
+from comex_fast.progress_bars import redraw_seconds
 from comex_fast.training.loggers import Logger
 from comex_fast.training.phases import Phase
 

@@ -1,11 +1,12 @@
 """One optimisation step: static shapes, one compiled graph, and no waiting for the device."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 from torch.nn.parallel import DistributedDataParallel
 
 from comex_fast.machine.runtime import Runtime
@@ -140,6 +141,11 @@ class Step:
             torch.cuda.set_rng_state(state["cuda_random_state"], self.runtime.device)
 
 
+def backward_as_eagerly() -> AbstractContextManager:
+    """What is compiled in this block has its backward pass outside autocast, so float32 work stays float32."""
+    return functorch_config.patch(backward_pass_autocast="off")
+
+
 def _accelerate(
     learner: Learner, runtime: Runtime, world: World, one_graph: bool
 ) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -148,15 +154,16 @@ def _accelerate(
     # Each phase and image size is a new graph, and Dynamo allows a function only a few.
     for module in (learner, learner.embedder, learner.objective):
         torch._dynamo.reset_code(type(module).forward.__code__)
+    compiled: Callable[..., tuple[Tensor, Tensor]]
     if world.size == 1:
-        return torch.compile(learner, fullgraph=one_graph, dynamic=False)
-    # The ranks exchange features between these two graphs, and statistics at each synchronised batch norm.
-    learner.embedder.compile(dynamic=False)
-    learner.objective.compile(fullgraph=one_graph, dynamic=False)
-    distributed = DistributedDataParallel(learner, broadcast_buffers=False)
+        compiled = torch.compile(learner, fullgraph=one_graph, dynamic=False)
+    else:  # The ranks exchange features between these two graphs, and statistics at each synchronised batch norm.
+        learner.embedder.compile(dynamic=False)
+        learner.objective.compile(fullgraph=one_graph, dynamic=False)
+        compiled = DistributedDataParallel(learner, broadcast_buffers=False)
 
     def forward(*batch: Tensor) -> tuple[Tensor, Tensor]:
-        with torch._dynamo.config.patch(optimize_ddp=False):
-            return distributed(*batch)
+        with torch._dynamo.config.patch(optimize_ddp=False), backward_as_eagerly():
+            return compiled(*batch)
 
     return forward

@@ -1,21 +1,24 @@
 """The parts that train, handed over ready. They hold no novel label and no test label."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from comex_fast.config import Config
 from comex_fast.encoders.own_module import OwnEncoder
 from comex_fast.machine.process import Machine, seed_torch
-from comex_fast.method.model import Model
-from comex_fast.method.objective import Discovery, ExtraLoss
+from comex_fast.method.extensions import Extensions
+from comex_fast.method.model import ModelWithHeads
+from comex_fast.method.objective import Discovery
+from comex_fast.method.stored_targets import StoredDiscovery
 from comex_fast.ops import EncoderOps, Ops
 from comex_fast.runs.folder import RunFolder
 from comex_fast.training.embedder import Embedder
-from comex_fast.training.feeds import Feed
+from comex_fast.training.feeds import Feed, ImageFeed
 from comex_fast.training.kernel_choice import KernelChoice
 from comex_fast.training.loop import fit
 from comex_fast.training.phases import Phase
+from comex_fast.training.renewal import renew_targets
 from comex_fast.training.step import Step
 
 
@@ -23,26 +26,37 @@ from comex_fast.training.step import Step
 class Trainer:
     config: Config
     machine: Machine
-    model: Model
+    model: ModelWithHeads
     feed: Feed
     kernels: KernelChoice = field(default_factory=KernelChoice)
-    extra_loss: ExtraLoss | None = None
+    extensions: Extensions = field(default_factory=Extensions)
 
     def build_step(self, phase: Phase) -> Step:
+        self.feed.augment(phase.augmentation)
         (runtime, world), embedder, replaced = self.machine, self.feed.embedder, self.kernels.replaced
         if isinstance(embedder, Embedder):
             embedder.use(EncoderOps.on(runtime.backend, **replaced))
         ops = Ops.on(runtime.backend, **replaced)
-        objective = phase.objective(self.model.experts, self.config.objective, ops, phase.sampler.steps_per_epoch)
+        objective = phase.objective(self.model.experts, self.config.objective, ops)
         if isinstance(objective, Discovery):
-            objective.extra_loss = self.extra_loss
+            objective.extend(self.extensions)
         seed_torch(self.config.schedule.seed, runtime.device)  # The same noise, whether or not a phase ran just now.
         rates = phase.schedule.momentum, phase.weight_decay, phase.schedule.encoder_lr_scale
-        has_callers_code = self.extra_loss is not None or isinstance(self.model.encoder, OwnEncoder)
+        has_callers_code = self.extensions.are_used or isinstance(self.model.encoder, OwnEncoder)
         schedule = phase.schedule
         muon_scale = schedule.muon_lr / schedule.base_lr if schedule.optimiser == "muon" else None
         return Step(embedder, objective, runtime, world, *rates, one_graph=not has_callers_code, muon_scale=muon_scale)
 
     def fit(self, phase: Phase, run: RunFolder) -> Tensor:
         """Run the phase from its checkpoint to its end. Returns each head's loss in the last epoch."""
-        return fit(phase, self.build_step(phase), self.feed, run, self.config, self.machine.world)
+        step = self.build_step(phase)
+        if self.extensions.are_used and phase.sampler.novel_rows:
+            phase = replace(phase, sampler=replace(phase.sampler, tells_rows=True))
+
+        def renew(epoch: int) -> None:
+            objective = step.learner.objective
+            assert isinstance(objective, StoredDiscovery) and isinstance(self.feed, ImageFeed)
+            renew_targets(objective, self.feed.source, phase.sampler.task, epoch, self.config.schedule.seed, run)
+            step.learner.train()
+
+        return fit(phase, step, self.feed, run, self.config, self.machine.world, renew)

@@ -11,7 +11,7 @@ from comex_kernels.colour_rows import COLUMNS, Shares
 
 
 def resized_crops(
-    pictures: Sequence[Tensor],
+    pictures: Sequence[Tensor] | Tensor,
     boxes: np.ndarray,
     size: int,
     interpolation: str = "bilinear",
@@ -20,8 +20,9 @@ def resized_crops(
 ) -> Tensor:
     """V square views of each of N pictures, resized with Pillow's antialiasing filters.
 
-    Each picture is uint8 [3, H, W], with its own size and strides. `boxes` are integers on the host: left, top, right
-    and bottom in pixels. A box whose left is beyond its right is mirrored.
+    Each picture is uint8 [3, H, W], with its own size and strides. Pictures of one size cost the host less as one
+    tensor. `boxes` are integers on the host: left, top, right and bottom in pixels. A box whose left is beyond its
+    right is mirrored.
 
     boxes [V, N, 4] -> uint8 [V, N, 3, size, size], channels last
     """
@@ -29,8 +30,9 @@ def resized_crops(
         raise ValueError(f"{len(pictures)} pictures need integer boxes [V, N, 4], not {boxes.dtype} {boxes.shape}")
     if size < 1 or interpolation not in ("bilinear", "bicubic"):
         raise ValueError(f"size must be positive and interpolation bilinear or bicubic, not {size} and {interpolation}")
-    device, shapes = pictures[0].device, [tuple(picture.shape) for picture in pictures]
-    for picture, shape in zip(pictures, shapes, strict=True):
+    distinct = [pictures[0]] if isinstance(pictures, Tensor) else pictures
+    device, shapes = pictures[0].device, [tuple(picture.shape) for picture in distinct]
+    for picture, shape in zip(distinct, shapes, strict=True):
         if picture.dtype != torch.uint8 or shape[:-2] != (3,) or picture.device != device:
             raise ValueError(f"each picture must be uint8 [3, H, W] on {device}, not {_describe(picture)}")
     _, heights, widths = np.array(shapes).T

@@ -75,7 +75,13 @@ def test_a_run_encodes_only_its_new_photo_and_decodes_it_once(album, dinov2, tmp
 
 def test_an_augmented_view_does_not_depend_on_the_other_images(album, dinov2, tmp_path):
     def views_by_path(pile, cache):
-        settings = {"unlabelled": pile, "cache_dir": tmp_path / cache, "frozen_views": 2, "num_base_classes": 3}
+        settings = {
+            "unlabelled": pile,
+            "cache_dir": tmp_path / cache,
+            "frozen_views": 2,
+            "method": "comex",
+            "num_base_classes": 3,
+        }
         with trainer_for(album_config(album, dinov2, tmp_path, **settings)) as (trainer, task):
             return {task.images.paths[row]: trainer.feed.views[:, row] for row in task.novel}
 

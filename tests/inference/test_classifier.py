@@ -28,13 +28,14 @@ def read(path):
         return {row["path"]: (row["label"], row["kind"], float(row["confidence"])) for row in csv.DictReader(file)}
 
 
-def test_predict_repeats_the_assignments_and_skips_what_it_cannot_read(root, tmp_path, capsys):
+def test_predict_repeats_the_assignments_and_lists_what_it_cannot_read(root, tmp_path, capsys):
     (tmp_path / "broken.jpg").touch()
     paths = [root / "data/train/cat", tmp_path / "broken.jpg", root / "data/train/dog"]
     assert main(["predict", str(root / "run"), *map(str, paths), "--out", str(tmp_path / "out.csv")]) == 0
     expected = read(root / "run/assignments.csv")
+    expected[str(tmp_path / "broken.jpg")] = "", "unreadable", 0
     assert read(tmp_path / "out.csv") == {path: pytest.approx(answer, abs=2e-4) for path, answer in expected.items()}
-    assert len(expected) == 80 and "broken.jpg" in capsys.readouterr().err
+    assert list(read(tmp_path / "out.csv"))[40].endswith("broken.jpg") and "broken.jpg" in capsys.readouterr().err
 
 
 def test_every_form_of_one_picture_gets_one_answer(root, tmp_path):

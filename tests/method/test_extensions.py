@@ -1,53 +1,13 @@
-"""IIC's terms and BYOP's prior."""
+"""Whitening, and the start from a neighbour graph."""
 
 import pytest
 import torch
 from test_objective import DIM, build
-from torch.distributions import Categorical, kl_divergence
 
 from comex_fast.discovery.neighbours import graph_neighbours
 from comex_fast.discovery.spectral import graph_clusters
 from comex_fast.discovery.whitening import Whitening
 from comex_fast.evaluation.metrics import matched
-from comex_fast.method.divergences import between_sets, between_views
-from comex_fast.method.prior import ClassPrior
-
-
-def symmetric_kl(first, second):
-    p, q = Categorical(logits=first), Categorical(logits=second)
-    return (kl_divergence(p, q) + kl_divergence(q, p)) / 2
-
-
-def test_the_divergences_equal_their_definitions():
-    torch.manual_seed(0)
-    base, novel = 3 * torch.randn(3, 2, 4, 6), 3 * torch.randn(3, 2, 5, 6)
-    torch.testing.assert_close(between_sets(base, novel), symmetric_kl(base[:, :, :, None], novel[:, :, None]).mean())
-    torch.testing.assert_close(between_views(novel), symmetric_kl(novel[:, 0], novel[:, 1]).mean() / 6)
-
-
-def test_iic_rewards_distance_between_sets_and_penalises_it_between_views():
-    features, labels = torch.randn(2, 9, DIM), torch.randint(3, (4,))
-    plain, apart, together = (
-        build(**settings)[0](features, labels).loss
-        for settings in ({}, {"inter_class_weight": 1}, {"intra_class_weight": 1})
-    )
-    assert apart < plain < together
-
-
-def test_the_prior_stays_even_and_then_follows_the_clusters_sizes():
-    prior = ClassPrior(1, 3, even_steps=5)
-    logits = torch.eye(3)[[1] * 6 + [2] * 3 + [0]].view(1, 1, 10, 3)
-    shares = [prior(logits).flatten().tolist() for _ in range(700)]
-    assert shares[4] == pytest.approx([1 / 3] * 3) and shares[5] != pytest.approx([1 / 3] * 3)
-    assert shares[-1] == pytest.approx([0.1, 0.6, 0.3], abs=1e-3)
-
-
-def test_the_prior_shapes_the_targets():
-    objective, _ = build(class_prior=True, queue_size=0, sinkhorn_epsilon=1.0)
-    objective.prior.by_rank.copy_(torch.tensor([0.1, 0.1, 0.2, 0.6]))
-    targets, over_clustered = objective(torch.randn(2, 24, DIM), torch.randint(3, (4,))).targets
-    assert targets[0, 0].mean(0).sort().values.tolist() == pytest.approx([0.1, 0.1, 0.2, 0.6], abs=1e-3)
-    assert over_clustered[0, 0].mean(0).tolist() == pytest.approx([1 / 12] * 12, abs=1e-3)
 
 
 def test_whitening_damps_what_varies_within_the_base_classes():

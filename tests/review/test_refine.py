@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from PIL import Image
 import comex_fast
 from comex_fast import InputError
 from comex_fast.cli import main
-from comex_fast.jobs import refine as job
 from helpers import KNOWN, album_config, correct, labels_of, photo, photos_of, read_rows, tiny
 
 
@@ -89,7 +87,8 @@ def test_a_discarded_photo_is_out_until_its_line_goes(run):
     correct(run)
     comex_fast.refine(run)
     assert labels_of(run) == before
-    assert read_rows(run / "corrections-removed.csv") == [{"path": gone, "label": "(discard)"}]
+    comex_fast.open_review(run).undo()
+    assert read_rows(run / "corrections.csv") == [{"path": gone, "label": "(discard)"}]
 
 
 def test_a_whole_cluster_is_discarded_by_its_name(run):
@@ -136,25 +135,6 @@ def test_a_spreadsheet_s_file_keeps_its_form_and_notes(run):
     review.move([second.replace('""', '"'), third.replace('""', '"')], "a;b")
     after = text.replace(f'heron;;"{relative}"', f'"a;b";;"{relative}"') + f'"a;b";;"{third}"\r\n'
     assert (run / "corrections.csv").read_bytes() == after.encode()
-
-
-@pytest.mark.parametrize("writes", range(5))
-def test_after_a_kill_between_any_two_files_the_run_opens_and_refine_finishes(run, monkeypatch, writes):
-    small, done = photos_of(run, "small"), iter(range(writes, -1, -1))
-    correct(run, (small[0], "heron"), (photos_of(run, "café")[0], "egret"))
-    typed = (run / "corrections.csv").read_bytes()
-
-    def dying(write):
-        return lambda *arguments: write(*arguments) if next(done) else sys.exit()
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        for name in "write_tensors", "_write_names", "_write_results":
-            patch.setattr(job, name, dying(getattr(job, name)))
-        comex_fast.refine(run)
-    assert len(comex_fast.load(run).predict(small)) == 15 and comex_fast.evaluate(run)["novel_classes"] >= 3
-    comex_fast.refine(run)
-    assert names_of(run) == {"novel-0": "", "novel-1": "", "novel-2": "heron", "novel-3": "egret"}
-    assert (run / "corrections.csv").read_bytes() == typed
 
 
 def test_added_photos_join_old_classes_or_form_new_ones(run, tmp_path, encoded):

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from comex_fast.review.figures import letters
-from comex_fast.review.groups import collapse_warning, describe_groups
-from helpers import KNOWN, PILE
+import comex_fast
+from comex_fast.report.groups import collapse_warning, describe_groups
+from comex_fast.report.thumbnails import letters
+from helpers import KNOWN, PILE, album_config
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def test_the_page_stands_alone_and_shows_every_picture(opened, album):
     page, events = opened
     assert events == [(album / "run/report.html").as_uri()]
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    parts = {"#maps img": 2, "#curves img": 2, ".confusion": 2, "#agreement": 1, ".warning": 0}
+    parts = {"#maps img": 1, "#curves img": 0, ".confusion": 2, "#agreement": 0, ".warning": 0}
     parts |= {".gallery": 5, "#label-4 .typical img": 8, "#label-4 .doubtful img": 4}
     assert {selector: page.locator(selector).count() for selector in parts} == parts
 
@@ -68,3 +69,12 @@ def test_a_group_has_its_nearest_known_class_and_its_heads_agreement():
 def test_collapse_warnings(sizes, words):
     warning = collapse_warning(np.repeat(np.arange(len(sizes)), sizes), len(sizes))
     assert (warning and warning[: len(words)]) == words
+
+
+def test_it_speaks_of_heads_only_where_they_answer_and_gives_no_confidence(album, dinov2, tmp_path):
+    comex_fast.train(album_config(album, dinov2, tmp_path, method="uno", epochs=2, report=True))
+    of_survey, of_heads = ((run / "report.html").read_text(encoding="utf-8") for run in (album / "run", tmp_path))
+    assert "Heads agree" not in of_survey and "Method none, recipe best, labels from the survey" in of_survey
+    assert "Heads agree" in of_heads and "Method uno, recipe best, labels from the heads" in of_heads
+    assert "t-SNE of the outputs" in of_heads and "Loss in discovery" in of_heads
+    assert "onfidence" not in of_survey + of_heads

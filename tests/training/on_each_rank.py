@@ -12,7 +12,7 @@ import comex_fast
 from comex_fast.encoders import from_scratch
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.features import encoding
-from comex_fast.jobs.parts import stored_features
+from comex_fast.jobs.opening import stored_features
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from helpers import tiny, trainer_for

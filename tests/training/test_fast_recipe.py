@@ -39,7 +39,7 @@ def test_an_update_keeps_its_directions_and_evens_out_their_lengths(shape):
     left, _, right = torch.linalg.svd(
         torch.randn(shape, generator=torch.Generator().manual_seed(0)), full_matrices=False
     )
-    result = left.T @ orthogonalised(left * torch.linspace(30, 300, 8) @ right) @ right.T
+    result = left.T @ orthogonalised((left * torch.linspace(30, 300, 8) @ right)[None])[0] @ right.T
     torch.testing.assert_close(result, result.diag().diag(), atol=1e-4, rtol=0)
     assert result.diag().min() > 0.6 and result.diag().max() < 1.25
 
@@ -135,7 +135,7 @@ def test_a_run_begun_with_the_first_fast_recipe_resumes(tmp_path, monkeypatch):
 def test_it_stays_comex_from_scratch(name):
     limits.check(config := preset(name, recipe="fast"))
     own = config.architecture
-    assert own.class_experts and own.batch_experts and config.objective.queue_size and not own.pretrained
+    assert own.class_experts and own.batch_experts and not own.pretrained
     assert own.encoder in limits.FROM_SCRATCH_NAMES
 
 

@@ -1,9 +1,10 @@
 // The photos of one class: which are selected, and which has the keyboard.
 
-import { $, counted, element, enlarge, thumbnail } from "./parts.js";
+import { $, counted, element, enlarge, shownLabel, thumbnail } from "./parts.js";
 
 const grid = $("photos");
 let photos = [];
+let allIds = [];
 let selected = new Set();
 let place = 0;
 let anchor = 0;
@@ -13,14 +14,17 @@ export const current = () => photos[place];
 // With nothing selected, an action takes the photo that has the keyboard.
 export const chosen = () => (selected.size ? [...selected] : grid.contains(document.activeElement) ? [current().id] : []);
 
-export function show(others, isSameClass) {
+// `ids` are those of the whole class, of which `others` are the first.
+export function show(others, ids, isSameClass, withLabels) {
   const hadFocus = grid.contains(document.activeElement);
   const kept = new Map([...grid.children].map((tile, index) => [photos[index].id, tile]));
   photos = others;
-  selected = new Set(photos.map((photo) => photo.id).filter((id) => isSameClass && selected.has(id)));
+  allIds = ids;
+  selected = new Set(ids.filter((id) => isSameClass && selected.has(id)));
   anchor = place = isSameClass ? Math.max(0, Math.min(place, photos.length - 1)) : 0;
   const tiles = photos.map((photo) => {
-    const tile = kept.get(photo.id) ?? element("div", { role: "option" }, thumbnail(photo));
+    const tile = kept.get(photo.id) ?? element("div", { role: "option" }, thumbnail(photo), element("bdi", {}));
+    Object.assign(tile.lastChild, { textContent: shownLabel(photo.label), hidden: !withLabels });
     tile.className = `photo${photo.corrected ? " corrected" : ""}${photo.doubtful ? " doubtful" : ""}`;
     return tile;
   });
@@ -30,8 +34,16 @@ export function show(others, isSameClass) {
 }
 
 export function select(all) {
-  selected = new Set(all ? photos.map((photo) => photo.id) : []);
+  selected = new Set(all ? allIds : []);
   mark();
+}
+
+// It alone is selected then, so that the next action takes the photo that the user looked at.
+export function enlargeCurrent() {
+  if (!current()) return;
+  selected = new Set([current().id]);
+  mark();
+  enlarge(current());
 }
 
 export function press(event) {
@@ -40,7 +52,7 @@ export function press(event) {
   const isInside = grid.contains(event.target);
   if (step && photos.length) goTo(isInside ? Math.max(0, Math.min(place + step, photos.length - 1)) : place, event.shiftKey);
   else if (event.key === " " && isInside) toggle();
-  else if (event.key === "Enter" && isInside) enlarge(current());
+  else if (event.key === "Enter" && isInside) enlargeCurrent();
   else return;
   event.preventDefault();
 }
@@ -72,4 +84,4 @@ grid.onclick = (event) => {
   goTo(index, event.shiftKey);
   if (!event.shiftKey) toggle();
 };
-grid.ondblclick = (event) => event.target.closest(".photo") && enlarge(current());
+grid.ondblclick = (event) => event.target.closest(".photo") && enlargeCurrent();

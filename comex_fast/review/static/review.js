@@ -1,31 +1,41 @@
 // The review page. The server holds all that matters, so each action is sent and the page is drawn again.
 
 import * as gallery from "./gallery.js";
-import { $, askForLabel, counted, element, enlarge, get, post, shownLabel, thumbnail } from "./parts.js";
+import * as keys from "./keys.js";
+import { $, askForLabel, counted, element, enlarge, enlarged, get, post, shownLabel, thumbnail } from "./parts.js";
 
 const PAGE = 200;
+const DOUBLE_PRESS = 600;
 const skipped = new Set();
-let overview, question, drawnLabel;
+let overview, question, drawnView;
 let label = null;
 let count = PAGE;
 let work = Promise.resolve();
 let waiting = 0;
+let answeredAt = -Infinity;
 
 const keyOf = (asked) => asked && [asked.kind, ...asked.shown.map((photo) => photo.id)].join();
 const isClass = (each) => !["rejected", "discarded"].includes(each.kind);
 
 // Steps run one after another. The result says whether `step` worked.
 function run(step, keepError = false) {
-  document.body.ariaBusy = ++waiting > 0;
-  const attempt = (action) => action().then(() => true, (error) => (notice("error", error.message), false));
+  waiting++;
+  showBusy();
+  const attempt = (action, before) => action().then(() => true, (error) => (notice("error", before + error.message), false));
   return (work = work.then(async () => {
     if (!keepError) notice("error", "");
-    const worked = await attempt(async () => step?.());
-    await attempt(draw);
-    document.body.ariaBusy = --waiting > 0;
+    let reply;
+    const worked = await attempt(async () => (reply = await step?.()), "");
+    const isSaved = typeof reply === "object";
+    if (isSaved) $("followed").textContent = "followed" in reply ? `${counted(reply.followed, "other photo")} followed` : "";
+    await attempt(draw, isSaved ? "That was saved, but the page could not be drawn again. " : "");
+    waiting--;
+    showBusy();
     return worked;
   }));
 }
+
+const showBusy = () => (document.body.ariaBusy = waiting > 0 || keys.isWaiting());
 
 function notice(id, text) {
   $(id).textContent = text;
@@ -35,19 +45,22 @@ function notice(id, text) {
 async function draw() {
   overview = await get("overview", { skipped: skipped.size });
   const own = overview.classes.find((each) => each.label === label) ?? overview.classes[0];
-  if (own.label !== drawnLabel) count = PAGE;
   label = own.label;
-  const { photos, size } = await get("gallery", { label, count, ...($("doubtful-first").checked && { doubtful: 1 }) });
+  const filters = { ...($("search").value && { search: $("search").value }), ...($("only-added").checked && { added: 1 }) };
+  const isFiltered = Object.keys(filters).length > 0;
+  const view = JSON.stringify(isFiltered ? filters : label);
+  if (view !== drawnView) count = PAGE;
+  const { photos, size, ids } = await get("gallery", { label, count, ...filters, ...($("doubtful-first").checked && { doubtful: 1 }) });
   drawSummary();
-  drawClasses();
+  drawClasses(isFiltered, view !== drawnView);
   drawQuestion();
-  $("label").textContent = shownLabel(label);
-  $("rename").disabled = $("merge").disabled = !["named", "unnamed"].includes(own.kind);
-  $("split").disabled = !isClass(own) || size < 2;
+  $("label").textContent = isFiltered ? `${counted(size, "photo")} of any class` : shownLabel(label);
+  $("rename").disabled = $("merge").disabled = isFiltered || !["named", "unnamed"].includes(own.kind);
+  $("split").disabled = isFiltered || !isClass(own) || size < 2;
   $("more").hidden = size <= count;
-  gallery.show(photos, label === drawnLabel);
-  if (label !== drawnLabel) document.querySelector("main").scrollTop = 0;
-  drawnLabel = label;
+  gallery.show(photos, ids, view === drawnView, isFiltered);
+  if (view !== drawnView) document.querySelector("main").scrollTop = 0;
+  drawnView = view;
 }
 
 function drawSummary() {
@@ -59,21 +72,30 @@ function drawSummary() {
   Object.assign($("undo"), { disabled: !overview.undo, title: overview.undo ? `Undo ${overview.undo}` : "" });
   notice("problems", overview.problems.join("\n"));
   $("removed").hidden = !overview.removed;
-  $("removed-text").textContent = `Another program took ${counted(overview.removed, "answer")} out of the CSV files.`;
+  $("removed-text").textContent = `A CSV file was saved from an older copy, which differs in ${counted(overview.removed, "answer")}.`;
+  $("missing").hidden = !overview.missing;
+  $("missing-text").textContent = `${overview.missing}.`;
+  $("added-filter").hidden = !overview.added;
 }
 
-function drawClasses() {
+function open(other) {
+  label = other;
+  $("search").value = "";
+  $("only-added").checked = false;
+}
+
+function drawClasses(isFiltered, isNew) {
   const hadFocus = $("classes").contains(document.activeElement);
   const items = overview.classes.map((each) => {
     const doubt = element("small", { title: "In doubt" }, each.doubtful ? `${each.doubtful}?` : "");
     const parts = [element("bdi", {}, shownLabel(each.label)), doubt, element("span", {}, each.size)];
-    const own = { className: each.kind, ariaCurrent: each.label === label, onclick: () => run(() => (label = each.label)) };
+    const own = { className: each.kind, ariaCurrent: !isFiltered && each.label === label, onclick: () => run(() => open(each.label)) };
     return element("li", {}, element("button", own, ...parts));
   });
   $("classes").replaceChildren(...items);
   const chosen = $("classes").querySelector("[aria-current=true]");
-  if (hadFocus) chosen.focus();
-  if (label !== drawnLabel) chosen.scrollIntoView({ block: "nearest" });
+  if (hadFocus) chosen?.focus();
+  if (isNew) chosen?.scrollIntoView({ block: "nearest" });
   $("labels").replaceChildren(...overview.classes.filter(isClass).map((each) => element("option", { value: each.label })));
 }
 
@@ -89,7 +111,7 @@ function drawQuestion() {
   $("why").textContent = question ? `Now ${now}. Your answer may settle ${counted(question.photos, "photo")}.` : "";
   $("reply").placeholder = suggestion() || "Its name";
   if (keyOf(question) === before) return;
-  const button = (photo, className) => element("button", { className, onclick: () => enlarge(photo) }, thumbnail(photo));
+  const button = (photo, className) => element("button", { className, onclick: () => (gallery.select(false), enlarge(photo)) }, thumbnail(photo));
   $("shown").replaceChildren(
     ...(question?.shown ?? []).map((photo) => button(photo, "")),
     ...(question?.companions ?? []).map((photo) => button(photo, "companion")),
@@ -98,16 +120,19 @@ function drawQuestion() {
 
 const suggestion = () => (question && !question.names_cluster ? question.labels[0] : "");
 
-// While the last answer is being saved, the question on show is that one, so a second press must not count.
+// A second press must count neither for the question that is being saved, nor for the next, which nobody has read yet.
 function answer(reply) {
   const asked = question;
-  if (reply === "" || asked.isAnswered) return;
+  const isTyped = reply === $("reply").value;
+  if (reply === "" || asked.isAnswered || (!isTyped && performance.now() < answeredAt + DOUBLE_PRESS)) return;
+  answeredAt = performance.now();
   asked.isAnswered = true;
   const { labels, names_cluster } = asked;
   run(async () => {
     try {
-      await post("answer", { photos: asked.shown.map((photo) => photo.id), labels, names_cluster, reply });
+      const outcome = await post("answer", { photos: asked.shown.map((photo) => photo.id), labels, names_cluster, reply });
       if ($("reply").value === reply) $("reply").value = "";
+      return outcome;
     } catch (error) {
       asked.isAnswered = false;
       throw error;
@@ -118,6 +143,15 @@ function answer(reply) {
 function renameTo(title, text) {
   const old = label;
   askForLabel(title, text, (name) => run(async () => ({ label } = await post("rename", { label: old, name }))));
+}
+
+const move = (photos) =>
+  askForLabel(`Move ${counted(photos.length, "photo")} to`, "", (to) => run(() => post("move", { photos, label: to })));
+const discard = (photos) => run(() => post("move", { photos, label: "(discard)" }));
+
+function withEnlarged(action) {
+  $("large").close();
+  action([enlarged.id]);
 }
 
 function withChosen(action) {
@@ -143,7 +177,7 @@ async function watchRefining(wasRunning) {
 
 function stepClass(step) {
   const index = overview.classes.findIndex((each) => each.label === label);
-  label = overview.classes[index + step]?.label ?? label;
+  open(overview.classes[index + step]?.label ?? label);
 }
 
 const clicks = {
@@ -162,17 +196,17 @@ const clicks = {
   rename: () => renameTo(`Name ${label}`, label),
   merge: () => renameTo(`Merge ${label} into`, ""),
   split: () => run(() => post("split", { label })),
-  "doubtful-first": () => void run(),
   all: () => gallery.select(true),
-  move: () =>
-    withChosen((photos) =>
-      askForLabel(`Move ${counted(photos.length, "photo")} to`, "", (to) => run(() => post("move", { photos, label: to }))),
-    ),
-  discard: () => withChosen((photos) => run(() => post("move", { photos, label: "(discard)" }))),
-  enlarge: () => gallery.current() && enlarge(gallery.current()),
+  move: () => withChosen(move),
+  discard: () => withChosen(discard),
+  "large-move": () => withEnlarged(move),
+  "large-discard": () => withEnlarged(discard),
+  enlarge: gallery.enlargeCurrent,
   more: () => run(() => (count += PAGE)),
 };
-for (const [id, click] of Object.entries(clicks)) $(id).addEventListener("click", click);
+// The second click of a double click is no action.
+for (const [id, click] of Object.entries(clicks)) $(id).addEventListener("click", (event) => event.detail > 1 || click());
+for (const id of ["doubtful-first", "only-added", "search"]) $(id).addEventListener("input", () => run());
 for (const control of document.querySelectorAll("[data-key]")) control.ariaKeyShortcuts = control.dataset.key;
 
 $("what").onsubmit = (event) => {
@@ -180,17 +214,31 @@ $("what").onsubmit = (event) => {
   answer($("reply").value || suggestion());
 };
 
-document.onkeydown = (event) => {
-  if (event.ctrlKey || event.metaKey || event.target.closest("dialog")) return;
-  if (event.key === "Escape") return event.target === $("reply") ? $("reply").blur() : gallery.select(false);
-  if (event.target === $("reply")) return;
-  const key = event.key === "Delete" ? "d" : event.key.toLowerCase();
-  const control = [...document.querySelectorAll("[data-key]")].find((each) => each.dataset.key === key);
+$("missing").onsubmit = (event) => {
+  event.preventDefault();
+  run(() => post("locate", { folder: $("folder").value }));
+};
+
+function shortcutOf(key) {
+  const place = $("large").open ? $("large") : document;
+  const control = [...place.querySelectorAll("[data-key]")].find((each) => each.dataset.key === key);
   if (control?.checkVisibility()) control.click();
+  else if (place !== document) return;
   else if (key === "q") $("reply").focus();
   else if (key === "[" || key === "]") run(() => stepClass(key === "[" ? -1 : 1));
-  else return gallery.press(event);
+}
+
+document.onkeydown = (event) => {
+  if (event.ctrlKey || event.metaKey || event.target.closest("#prompt, #keys")) return;
+  const isInBox = event.target.matches("input:not([type=checkbox])");
+  if (event.key === "Escape") return isInBox ? event.target.blur() : $("large").open || gallery.select(false);
+  if (isInBox) return;
+  if (keys.isTyping(event)) notice("error", "No box has the keyboard, so nothing was typed. Click a box first, or press Q.");
+  else if (/^[\p{L}\p{N}]$/u.test(event.key)) keys.afterPause(() => (shortcutOf(event.key.toLowerCase()), showBusy()));
+  else if (["Delete", "[", "]", "?"].includes(event.key)) shortcutOf(event.key === "Delete" ? "d" : event.key);
+  else return $("large").open || gallery.press(event);
   event.preventDefault();
+  showBusy();
 };
 
 // Another tab, a spreadsheet or a script may have changed the files in the meantime.

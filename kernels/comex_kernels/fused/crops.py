@@ -82,9 +82,13 @@ def _crop_kernel(
     tl.store(out + 2, _to_level(blue, weights), mask=inside)
 
 
-def _regions(pictures: Sequence[Tensor], boxes: np.ndarray) -> np.ndarray:
+def _regions(pictures: Sequence[Tensor] | Tensor, boxes: np.ndarray) -> np.ndarray:
     """[V, N, 6]: each box's address, height, width and three strides. A mirrored one is read from right to left."""
-    layouts = np.array([(picture.data_ptr(), *picture.stride()) for picture in pictures], np.int64)
+    if isinstance(pictures, Tensor):
+        layouts = np.tile(np.array([pictures.data_ptr(), *pictures.stride()[1:]], np.int64), (len(pictures), 1))
+        layouts[:, 0] += pictures.stride(0) * np.arange(len(pictures))
+    else:
+        layouts = np.array([(picture.data_ptr(), *picture.stride()) for picture in pictures], np.int64)
     address, channel_stride, y_stride, x_stride = layouts.T
     left, top, right, bottom = np.moveaxis(boxes.astype(np.int64), -1, 0)
     mirrored = left > right
@@ -94,7 +98,7 @@ def _regions(pictures: Sequence[Tensor], boxes: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.stack(np.broadcast_arrays(*columns), -1))
 
 
-def resized_crops(pictures: Sequence[Tensor], boxes: np.ndarray, size: int, interpolation: str) -> Tensor:
+def resized_crops(pictures: Sequence[Tensor] | Tensor, boxes: np.ndarray, size: int, interpolation: str) -> Tensor:
     regions = torch.from_numpy(_regions(pictures, boxes))
     if pictures[0].is_cuda:
         regions = regions.pin_memory().to(pictures[0].device, non_blocking=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 
-def resized_crops(pictures: Sequence[Tensor], boxes: np.ndarray, size: int, interpolation: str) -> Tensor:
+def resized_crops(pictures: Sequence[Tensor] | Tensor, boxes: np.ndarray, size: int, interpolation: str) -> Tensor:
     crops = pictures[0].new_empty(len(boxes), len(pictures), size, size, 3).movedim(-1, 2)
     for view, position in np.ndindex(*boxes.shape[:2]):
         left, top, right, bottom = boxes[view, position].tolist()

@@ -1,5 +1,7 @@
 """The ops of the heads and objective in plain torch. `comex_kernels.ops` documents and checks the arguments."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -19,8 +21,8 @@ def queue_aggregate(
     alpha: float,
     sharp: float,
 ) -> Tensor:
-    weights = _matmul(widen(feats) / temperature, queue_feats.mT).softmax(-1)
-    neighbours = _matmul(weights, queue_targets)
+    weights = matmul(widen(feats) / temperature, queue_feats.mT).softmax(-1)
+    neighbours = matmul(weights, queue_targets)
     if targets is None:
         return neighbours
     mixture = alpha * widen(targets) + (1 - alpha) * neighbours
@@ -30,7 +32,7 @@ def queue_aggregate(
 
 def cosine_logits(feats: Tensor, prototypes: Tensor) -> Tensor:
     feats = widen(feats)
-    return _matmul(feats, prototypes.mT) / torch.linalg.vector_norm(feats, dim=-1, keepdim=True).clamp_min(NORM_FLOOR)
+    return matmul(feats, prototypes.mT) / torch.linalg.vector_norm(feats, dim=-1, keepdim=True).clamp_min(NORM_FLOOR)
 
 
 def swapped_cross_entropy(
@@ -68,7 +70,27 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _matmul(left: Tensor, right: Tensor) -> Tensor:
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """In the wider of the two types, forwards and backwards, whatever the autocast state. The leading axes agree."""
     dtype = torch.promote_types(left.dtype, right.dtype)
+    product = _CompiledProduct.apply if torch.compiler.is_compiling() else _product
+    return product(left.to(dtype), right.to(dtype))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
     with torch.autocast(left.device.type, enabled=False):
-        return left.to(dtype) @ right.to(dtype)
+        return left @ right
+
+
+class _CompiledProduct(torch.autograd.Function):
+    """By default, torch.compile runs a backward pass under the autocast that surrounds the compiled call."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        return _product(left, right)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = ctx.saved_tensors
+        return _product(grad, right.mT), _product(left.mT, grad)

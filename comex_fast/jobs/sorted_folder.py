@@ -1,0 +1,168 @@
+"""The folder that `sort` fills. The run notes each file before it is made there, and touches no other."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from comex_fast.data.probing import file_digest
+from comex_fast.files import PARTIAL_SUFFIX, remove_abandoned, replacing
+from comex_fast.progress_bars import with_progress
+from comex_fast.runs.folder import RunFolder
+
+LONGEST_BYTES = 200
+
+
+class Photo(NamedTuple):
+    path: Path
+    folder: str | None
+    """None if it is discarded."""
+    digest: int | None
+    fault: str | None
+    """Why its file cannot be read."""
+
+    @classmethod
+    def at(cls, path: str, folder: str | None, stored_digest: int | None) -> Self:
+        try:
+            return cls(Path(path), folder, file_digest(path), None)
+        except (OSError, ValueError) as error:
+            return cls(Path(path), folder, stored_digest, getattr(error, "strerror", None) or str(error))
+
+
+class Made(NamedTuple):
+    digest: int
+    target: str | None
+    """Where it leads, if it is a link."""
+
+
+class SortedFolder:
+    def __init__(self, run: RunFolder, out: Path, link: bool) -> None:
+        self.out, self.link = out, link
+        self.ledger = run.path / f".sorted-{hashlib.sha256(os.fsencode(out.resolve())).hexdigest()[:16]}.jsonl"
+        lines = self.ledger.read_text().split("\n")[:-1] if self.ledger.exists() else []  # A kill can cut the last.
+        noted = {out / name: Made(*made) for name, *made in map(json.loads, lines)}
+        self.own = {file: made for file, made in noted.items() if _is_as_made(file, made)}
+        """The files that an earlier sorting made, and that nobody has changed."""
+        self._numbers: dict[Path, Iterator[int]] = defaultdict(lambda: count(1))
+        self._foreign: dict[Path, dict[Made, list[Path]]] = {}
+
+    def arrange(self, photos: list[Photo]) -> tuple[set[Path], list[Photo]]:
+        """Give each photo one file. Returns those files, and the photos that have none."""
+        self._write_ledger()
+        spare: dict[tuple[Made | None, str | None], list[Path]] = defaultdict(list)
+        for file, made in sorted(self.own.items(), key=lambda item: item[0], reverse=True):
+            spare[made, file.parent.name].append(file)
+        placed, waiting = set[Path](), list[Photo]()
+        for photo in (photo for photo in photos if photo.folder):
+            if files := spare[self._form(photo), photo.folder]:
+                placed.add(files.pop())
+            else:
+                waiting.append(photo)
+        movable = self._without_surplus([file for files in spare.values() for file in files], photos, waiting)
+
+        unplaced = []
+        for photo in with_progress(waiting, "sorting", unit=" photos"):
+            if file := self._place(photo, movable):
+                placed.add(file)
+            else:
+                unplaced.append(photo)
+        for folder in {file.parent for files in spare.values() for file in files}:
+            with suppress(OSError):  # Only an empty one goes.
+                folder.rmdir()
+        self._write_ledger()
+        return placed, unplaced
+
+    def _form(self, photo: Photo) -> Made | None:
+        """What is to stand for it. Once its file is gone, a copy is better than the link that was asked for."""
+        if photo.digest is None:
+            return None
+        return Made(photo.digest, str(photo.path.resolve()) if self.link and not photo.fault else None)
+
+    def _without_surplus(self, spare: list[Path], photos: list[Photo], waiting: list[Photo]) -> dict[Made, list[Path]]:
+        """Of the files in wrong places, those that can be moved. A copy is deleted only if its photo is still there."""
+        needed = Counter(map(self._form, waiting))
+        present = {photo.digest for photo in photos if not photo.fault}
+        movable = defaultdict[Made, list[Path]](list)
+        for file in spare:
+            made = self.own[file]
+            if len(movable[made]) < needed[made]:
+                movable[made].append(file)
+            elif made.target or made.digest in present:
+                file.unlink()
+                del self.own[file]
+        return movable
+
+    def _place(self, photo: Photo, movable: dict[Made, list[Path]]) -> Path | None:
+        assert photo.folder
+        folder, made = self.out / photo.folder, self._form(photo)
+        if made is None or (photo.fault and not movable.get(made)):
+            return None
+        folder.mkdir(parents=True, exist_ok=True)
+        if (equal := self._others_in(folder).get(made)) and not movable.get(made):
+            return equal.pop()
+        target = self._free_name(folder, photo.path)
+        with self.ledger.open("a") as ledger:
+            ledger.write(self._line(target, made))
+        if movable.get(made):
+            del self.own[source := movable[made].pop()]
+            source.rename(target)
+        elif made.target:
+            target.symlink_to(made.target)
+        else:
+            _copy(photo.path, target)
+        self.own[target] = made
+        return target
+
+    def _others_in(self, folder: Path) -> dict[Made, list[Path]]:
+        """What the run did not put there. It is never touched, but an equal file needs no twin."""
+        if folder not in self._foreign:
+            remove_abandoned(folder)
+            found = self._foreign[folder] = defaultdict(list)
+            for file in sorted(folder.iterdir(), reverse=True):
+                if file not in self.own and file.is_file():
+                    with suppress(OSError):
+                        found[Made(file_digest(str(file)), _target(file))].append(file)
+        return self._foreign[folder]
+
+    def _free_name(self, folder: Path, photo: Path) -> Path:
+        stem = os.fsencode(photo.stem)[:LONGEST_BYTES].decode(errors="ignore")
+        numbers = self._numbers[folder / photo.name]
+        names = (f"{stem} ({number}){photo.suffix}" if number > 1 else photo.name for number in numbers)
+        return next(folder / name for name in names if not os.path.lexists(folder / name))
+
+    def _write_ledger(self) -> None:
+        with replacing(self.ledger, "w") as ledger:
+            ledger.writelines(self._line(file, made) for file, made in self.own.items())
+
+    def _line(self, file: Path, made: Made) -> str:
+        return json.dumps([f"{file.parent.name}/{file.name}", *made]) + "\n"
+
+
+def _target(file: Path) -> str | None:
+    return str(file.readlink()) if file.is_symlink() else None
+
+
+def _is_as_made(file: Path, made: Made) -> bool:
+    with suppress(OSError):
+        return _target(file) == made.target and bool(
+            made.target or (file.is_file() and file_digest(str(file)) == made.digest)
+        )
+    return False
+
+
+def _copy(photo: Path, target: Path) -> None:
+    partial = target.with_name(f".copy.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        partial.touch(photo.stat().st_mode & 0o777 | 0o600)
+        shutil.copyfile(photo, partial)
+        with suppress(OSError):  # Some shares take neither times nor modes.
+            shutil.copystat(photo, partial)
+        partial.rename(target)
+    finally:
+        partial.unlink(missing_ok=True)

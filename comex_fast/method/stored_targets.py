@@ -1,0 +1,45 @@
+"""Discovery against targets that are balanced over the whole novel set, as in SeLa (Asano et al. 2020).
+
+With many classes, a batch has too few rows of each for Sinkhorn to balance it. Stored targets also need no second view.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from comex_fast.config import Objective
+from comex_fast.method.experts import Experts, Logits, Pair
+from comex_fast.method.objective import Discovery
+from comex_fast.ops import Ops
+
+
+class StoredDiscovery(Discovery):
+    """The same experts and regulariser. Its `labels` go on with each novel row's place in the novel set."""
+
+    targets: Tensor
+    """[novel images, Cn + over-clusters]. They are all zero until they are first set."""
+
+    def __init__(self, experts: Experts, settings: Objective, ops: Ops, base_rows: int, novel_images: int) -> None:
+        super().__init__(experts, settings, ops)
+        self.base_rows = base_rows
+        self.register_buffer("targets", torch.zeros(novel_images, sum(experts.clusters)))
+
+    def _base_rows(self, labels: Tensor) -> int:
+        return self.base_rows
+
+    def _targets(self, granularities: list[Logits], projections: Tensor, labels: Tensor) -> list[Tensor]:
+        """[Nn, K] for each granularity. Every head and view has the same."""
+        return list(self.targets[labels[self.base_rows :]].split(self.experts.clusters, 1))
+
+    def _row_losses(self, pair: Pair, labels: Tensor, targets: Tensor) -> Tensor:
+        num_base, clusters, smoothing = self.experts.num_base, targets.shape[1], self.settings.label_smoothing
+        base = pair.base.expand(len(pair.novel), -1, -1, -1)
+        if base.shape[2] > len(labels):  # The class experts share every row.
+            logits = torch.cat([base, pair.novel], -1)
+        else:
+            logits = torch.cat([pad(base, (0, num_base + clusters - base.shape[-1])), pair.novel], 2)
+        # Each set is smoothed over its own columns, so that no row learns to be of the other set.
+        known = one_hot(labels, num_base) * (1 - smoothing) + smoothing / num_base
+        found = targets * (1 - smoothing) + smoothing / clusters
+        wanted = torch.cat([pad(known, (0, clusters)), pad(found, (num_base, 0))])
+        return -(wanted * (logits / self.settings.temperature).log_softmax(-1)).sum(-1)

@@ -1,0 +1,57 @@
+"""Which settings a run goes on with, and which changes it refuses."""
+
+import filecmp
+import logging
+from pathlib import Path
+
+from comex_fast.config import LOCATIONS, NAMES, Config, Execution, flag
+from comex_fast.errors import InputError
+from comex_fast.files import check_place
+from comex_fast.presets import chosen_settings
+from comex_fast.runs.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+_FREE = {*vars(Execution()), *LOCATIONS, "download", "all_classes"}
+
+
+def as_begun(run: RunFolder, requested: Config) -> Config:
+    """With the run's stored value for each setting that nobody chose, so that no new default changes it."""
+    if not run.config.is_file():
+        return requested
+    begun = run.read_config(requested=True)
+    stored = begun.settings() | {"encoder_revision": run.read_config().architecture.encoder_revision}
+    if any(getattr(begun, name) != getattr(requested, name) for name in NAMES):
+        return requested
+    if (lost := run.read_description().get("lost_terms")) and not run.model.exists():
+        logger.warning("%s goes on without %s, which this release does not have", run, ", ".join(map(flag, lost)))
+    chosen = chosen_settings(requested).keys() | begun.chosen
+    if "method" in chosen and run.read_description()["format"] > 1:  # It may have chosen who answers.
+        chosen.add("labels_from")
+    return requested.with_defaults(**{name: stored[name] for name in stored.keys() - chosen - _FREE})
+
+
+def check_settings(run: RunFolder, config: Config) -> None:
+    """Refuse to write over other files, or to continue a run under settings that would change its result."""
+    check_place(run.config)
+    if not run.config.exists():
+        # A checkpoint is checked when it is read, before anything replaces it.
+        if foreign := [own.name for own in run.files() if own.is_file() and own != run.checkpoint]:
+            raise InputError(f"{run} is no run folder, and a run would replace its {', '.join(foreign)}")
+        return
+    stored, requested = run.read_config().settings(), run.read_config(requested=True).settings()
+    free = _FREE | {"pretrained"} if _has_same_pretraining(run, config) and stored["pretrained"] else _FREE
+    changes = [
+        f"{flag(name)} was {requested[name]}, is now {value}"
+        for name, value in config.settings().items()
+        if name not in free and value not in (stored[name], requested[name])
+    ]
+    if changes:
+        raise InputError(f"{run} holds a run with other settings: {'; '.join(changes)}. Choose another --out")
+
+
+def _has_same_pretraining(run: RunFolder, config: Config) -> bool:
+    """The run that it started from may move too."""
+    if not config.architecture.pretrained:
+        return False
+    source = RunFolder(Path(config.architecture.pretrained)).pretrained
+    return source.is_file() and (not run.pretrained.exists() or filecmp.cmp(source, run.pretrained, shallow=False))

@@ -1,0 +1,46 @@
+"""Makes the stored targets anew, by clustering the whole novel set in the encoder's present features."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from comex_fast.data.task import Task
+from comex_fast.discovery.balanced import balanced_cosines, without_nuisance
+from comex_fast.features.sources import LiveFeatures
+from comex_fast.method.stored_targets import StoredDiscovery
+from comex_fast.runs.folder import RunFolder, write_tensors
+
+# They only give a covariance.
+_MOST_BASE_IMAGES = 10_000
+
+
+def renew_targets(
+    objective: StoredDiscovery, source: LiveFeatures, task: Task, epoch: int, seed: int, run: RunFolder
+) -> None:
+    """After the first time, the clusters start from the last ones, and so keep their numbers."""
+    world, settings, sizes = source.machine.world, objective.settings, objective.experts.clusters
+    with FlopCounterMode(display=False) as passes:
+        summaries = summarise(source, task, seed)
+    if world.is_first:
+        with FlopCounterMode(display=False) as clustering:
+            units = without_nuisance(*(part.to(objective.targets.device) for part in summaries))
+            for own in objective.targets.split(sizes, 1):
+                cosines = balanced_cosines(units, own.shape[1], own if epoch else None, seed)
+                own.copy_(objective.ops.sinkhorn(cosines, settings.sinkhorn_epsilon, settings.sinkhorn_iters))
+        flop = passes.get_total_flops() * world.size + clustering.get_total_flops()
+        run.ledger.enter(f"targets for epoch {epoch + 1}", flop=flop)
+        if not epoch:
+            write_tensors(run.first_clusters, {"clusters": objective.targets[:, : sizes[0]].argmax(1)})
+    world.share(objective.targets)
+
+
+def summarise(source: LiveFeatures, task: Task, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The encoder's summaries of some base images, their labels, and its summaries of the novel images."""
+    base = np.sort(np.random.default_rng(seed).permutation(len(task.base))[:_MOST_BASE_IMAGES])
+    summaries = source.summaries(np.concatenate([task.base[base], task.novel]))
+    return summaries[: len(base)], torch.from_numpy(task.base_labels[base]), summaries[len(base) :]
+
+
+def summarised_images(task: Task) -> int:
+    return min(len(task.base), _MOST_BASE_IMAGES) + len(task.novel)
