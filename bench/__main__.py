@@ -9,6 +9,8 @@ from bench import null_gpu, records
 from bench.report import groups, plot, tables
 from comex_fast.files import read_json, write_json
 
+_NOTHING_SELECTED = 5
+
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__, allow_abbrev=False)
@@ -20,9 +22,11 @@ def main() -> int:
     arguments.out.mkdir(parents=True, exist_ok=True)
     path = arguments.out / "results.json"
     pytest = [sys.executable, "-m", "pytest", "-q", "--benchmark-quiet", f"--benchmark-json={path}"]
+    path.unlink(missing_ok=True)  # An earlier run's must not pass for this one's.
     status = subprocess.call([*pytest, str(Path(__file__).parent), *options])
-    if path.exists() and path.stat().st_size:
-        results = read_json(path)
+    if status == _NOTHING_SELECTED:
+        parser.error(f"no benchmark matches {' '.join(options)}")
+    if path.exists() and path.stat().st_size and (results := read_json(path))["benchmarks"]:
         for entry in results["benchmarks"]:
             del entry["stats"]["data"]  # Every round's time; the quartiles say enough.
         write_json(path, results)

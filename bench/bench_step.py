@@ -21,11 +21,7 @@ HALF = best_precision(DEVICE)
 PLAIN = Runtime(DEVICE, "fp32", "torch", "torch", compile=False, cuda_graph=False, workers=1)
 WARM_UP = WARM_UP_CALLS + 2 if ON_GPU else 1
 
-BASELINES = [
-    pytest.param("baseline, fp32", "fp32", marks=pytest.mark.stock_allocator),
-    pytest.param("baseline, autocast", HALF, marks=pytest.mark.stock_allocator),
-    *[pytest.param("baseline, autocast, malloc tuned", HALF)] * (not ON_GPU),
-]
+BASELINES = [("baseline, autocast", HALF), ("baseline, fp32", "fp32")]
 # Each rung keeps those above it.
 LADDER: dict[str, dict[str, Any]] = {
     "batched heads, static shapes, fp32": {},

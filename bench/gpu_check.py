@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from bench import null_gpu, records
-from bench.measure import DEVICE
+from bench.measure import DEVICE, ON_GPU
 from bench.records import RESULTS
 from bench.report import groups
 from bench.stages import NAMES, Inputs, Part, parts_of
 from comex_fast.files import read_json, write_json
-from comex_fast.machine.runtime import hardware_name
+from comex_fast.machine.runtime import hardware_name, unusable_card
 from comex_fast.runs.provenance import package_versions
 
 ROOT = Path(__file__).parent.parent
@@ -35,7 +35,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, help="the file to add the results to")
     parser.add_argument("--minutes", type=float, default=7.5, help="the time limit of each stage")
     parser.add_argument("--jpegs", type=Path, help="a folder of full-size photos, to time the loaders too")
-    parser.add_argument("--cifar10", type=Path, help="CIFAR-10's folder, to train with the paper's recipe")
+    parser.add_argument("--cifar10", type=Path, help="CIFAR-10's folder, to train with the fast recipe")
     parser.add_argument("--null", action="store_true", help="rehearse on the null GPU, which gives no result")
     arguments = parser.parse_args()
     if unknown := set(arguments.stages) - set(NAMES):
@@ -45,6 +45,9 @@ def main() -> int:
             parser.error(f"{folder} is not a folder")
     if arguments.null and (reason := null_gpu.why_unavailable()):
         parser.error(f"the null GPU cannot run: {reason}")
+
+    if not (arguments.null or ON_GPU):
+        parser.error(unusable_card() or "there is no GPU; --null rehearses the stages without one")
 
     hardware = "Null GPU" if arguments.null else hardware_name(DEVICE)
     is_null, slug = hardware.startswith("Null"), records.slug(hardware)

@@ -1,6 +1,7 @@
 """What the four ops' benchmarks share. Shapes are those of cifar100-50's over-clustering heads at batch 256."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -19,14 +20,14 @@ HEADS, VIEWS, BASE_ROWS, NOVEL_ROWS, QUEUE, WIDTH, BASE_CLASSES, CLUSTERS = 4, 2
 Op = Callable[..., Tensor]
 # Enough that the replay's own launch and the wait for it are a small share.
 _CALLS_IN_A_GRAPH = 20
-# No graph can hold these, so they are timed as they are called.
+# No graph can hold these, so they, and the cases beside them, are timed as they are called.
 _WAITS_FOR_THE_DEVICE = {("sinkhorn", "POT"), ("swapped_cross_entropy", "official-style")}
 
 scales = pytest.mark.parametrize("scale", [1, 10])
 
 
-def cases(*peers: str) -> pytest.MarkDecorator:
-    return pytest.mark.parametrize("case", ["official-style", *peers, "torch", "torch, compiled", "Triton"])
+def cases(*peers: str, baseline: str = "official-style") -> pytest.MarkDecorator:
+    return pytest.mark.parametrize("case", [baseline, *peers, "torch", "torch, compiled", "Triton"])
 
 
 def unit_rows(*shape: int) -> Tensor:
@@ -42,7 +43,10 @@ def shape_name(scale: int) -> str:
 
 
 def measure_op(benchmark: Any, group: str, case: str, op: Op, others: dict[str, Op], inputs: Sequence[Tensor]) -> None:
-    """Forward, and backward to the inputs that take a gradient. Every case must also give the same result."""
+    """Forward, and backward to the inputs that take a gradient. The first of the `others` is the baseline.
+
+    Every case must also give the same result.
+    """
     if case == "Triton" and not ON_GPU:
         pytest.skip("the interpreter's time says nothing about speed")
     plain = partial(op, backend="torch")
@@ -53,19 +57,36 @@ def measure_op(benchmark: Any, group: str, case: str, op: Op, others: dict[str, 
     }
     chosen, expected = (ours | others)[case], plain(*inputs).detach()
     grad = torch.randn_like(expected)
-    call = partial(_both_ways, chosen, inputs, grad)
-
-    if ON_GPU and (group.partition(",")[0], case) not in _WAITS_FOR_THE_DEVICE:
-        graphed = Graphed(DEVICE)
-        replay = partial(graphed, lambda _: _repeat(call), [])
-        measure(benchmark, group, case, replay, warm_up=WARM_UP_CALLS + 2, memory=False)
-        benchmark.extra_info.update(calls=_CALLS_IN_A_GRAPH)
-        graphed.release()
-    else:
-        measure(benchmark, group, case, call, warm_up=2)
+    baseline = next(iter(others))
+    timed = {name: partial(_both_ways, (ours | others)[name], inputs, grad) for name in (case, baseline)}
+    can_be_captured = not {(group.partition(",")[0], name) for name in timed} & _WAITS_FOR_THE_DEVICE
+    measure_beside(benchmark, group, case, timed[case], None if case == baseline else timed[baseline], can_be_captured)
     benchmark.extra_info["least_seconds"], benchmark.extra_info["limit"] = _least_seconds(plain, inputs, grad)
     if not has_no_values():
         torch.testing.assert_close(chosen(*inputs), expected, rtol=1e-3, atol=1e-4)
+
+
+def measure_beside(
+    benchmark: Any,
+    group: str,
+    case: str,
+    call: Callable[[], object],
+    baseline: Callable[[], object] | None,
+    can_be_captured: bool = True,
+) -> None:
+    """On a card, both are replayed from graphs."""
+    if not (ON_GPU and can_be_captured):
+        measure(benchmark, group, case, call, warm_up=2, baseline=baseline)
+        return
+    with ExitStack() as stack:
+
+        def replayed(work: Callable[[], object]) -> Callable[[], None]:
+            stack.callback((graphed := Graphed(DEVICE)).release)
+            return partial(graphed, lambda _: _repeat(work), [])
+
+        other = None if baseline is None else replayed(baseline)
+        measure(benchmark, group, case, replayed(call), warm_up=WARM_UP_CALLS + 2, memory=False, baseline=other)
+    benchmark.extra_info.update(calls=_CALLS_IN_A_GRAPH)
 
 
 def _both_ways(op: Op, inputs: Sequence[Tensor], grad: Tensor) -> Sequence[Tensor]:

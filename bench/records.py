@@ -7,13 +7,22 @@ import re
 from pathlib import Path
 from typing import Any
 
-from bench.report import Case, share_of_limit
+from bench.report import Case, share_of_limit, speed
 from comex_fast.files import read_json, write_json
 from comex_fast.tables import markdown_table
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = RESULTS.parent.parent / "docs" / "benchmarks.md"
-_OPS = ("cosine_logits", "queue_aggregate", "sinkhorn", "swapped_cross_entropy")
+_OPS = (
+    "cosine_logits",
+    "queue_aggregate",
+    "sinkhorn",
+    "swapped_cross_entropy",
+    "resized_crops",
+    "colour_views",
+    "stem_convolution",
+    "norm_",
+)
 _OURS = ("torch", "torch, compiled", "Triton")
 _TABLES = re.compile(r"(?<=<!-- bench.records -->\n).*(?=<!-- end -->)", re.DOTALL)
 
@@ -53,8 +62,8 @@ def _op_table(stored: dict[str, Any]) -> str | None:
 
 def _op_row(name: str, cases: list[Case]) -> list[str]:
     baseline, *others = cases
-    speeds = {case["case"]: f"{case['ratio']:.2f}" for case in others}
-    peers = [f"{peer} {speed}" for peer, speed in speeds.items() if peer not in _OURS]
+    speeds = {case["case"]: speed(case) for case in others}
+    peers = [f"{peer} {own}" for peer, own in speeds.items() if peer not in _OURS]
     best = min((case for case in cases if case["case"] in _OURS), key=lambda case: case["median"], default=baseline)
     ours = [speeds.get(case, "") for case in _OURS]
     return [name, f"{1000 * baseline['median']:.3g}", *ours, ", ".join(peers), share_of_limit(best)]

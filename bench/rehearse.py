@@ -22,11 +22,10 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench import null_gpu, traffic
-from bench.feeds import CONFIG, imagenet_feed
-from bench.launchers import host_microseconds
+from bench.feeds import CONFIG, imagenet_feed, packed
 from bench.measure import as_in_training
 from bench.null_gpu.counters import counting
-from bench.steps import our_step
+from bench.steps import fast_step, our_step
 from comex_fast.files import read_json, write_json
 from comex_fast.machine.runtime import Runtime, has_dali
 from comex_fast.machine.world import joined
@@ -92,13 +91,14 @@ def rehearse_here(folder: Path, jpegs: Path, backend: Any) -> None:
         with traffic.of_our_kernels() as cropped:
             list(batches)
         moved += cropped
-        loaders = ["dali"] * has_dali() + ["torch"]
+        feeds = {name: (jpegs, replace(runtime, loader=name)) for name in ["dali"] * has_dali() + ["torch"]}
+        feeds["packed_jpeg"] = packed(jpegs, folder, as_pixels=False), runtime
+        feeds["packed_pixels"] = packed(jpegs, folder, as_pixels=True), runtime
         counts |= {
             "tflop": round(_flop(runtime) / 1e12, 2),
             "traffic_gb": {part: round(moved[part] / 1e9, 2) for part in ("input", "encoder", "heads")},
-            "op_host_us": host_microseconds(runtime),
-            "host_ms": {"dali": None}
-            | {name: _host_ms(jpegs, folder, replace(runtime, loader=name)) for name in loaders},
+            "host_ms": {"dali": None} | {name: _host_ms(source, folder, own) for name, (source, own) in feeds.items()},
+            "fast": _count_fast_steps(runtime),
         }
     write_json(folder / f"{world.rank}-of-{world.size}.json", counts)
 
@@ -123,6 +123,16 @@ def _count_step(step: Step, batch: list[Tensor]) -> tuple[dict[str, Any], Counte
     return counts, compiled + ours + copied_in
 
 
+def _count_fast_steps(runtime: Runtime) -> dict[str, int]:
+    """The larger of each count in the two phases."""
+    counts = []
+    for is_discovery in False, True:
+        step, batch = fast_step(runtime, is_discovery=is_discovery)
+        with closing(step):
+            counts.append(_count_step(step, batch)[0])
+    return {name: max(own[name] for own in counts) for name in ("graphs", "syncs", "launches", "violations")}
+
+
 def _flop(runtime: Runtime) -> int:
     """Of the plain step, whose every product torch's counter can see."""
     step, batch = our_step(CONFIG, replace(runtime, backend="torch", compile=False, cuda_graph=False))
@@ -131,9 +141,9 @@ def _flop(runtime: Runtime) -> int:
     return counter.get_total_flops()
 
 
-def _host_ms(jpegs: Path, cache: Path, runtime: Runtime) -> float:
-    """Processor time of all threads for one batch: the median of five rounds."""
-    rounds, load = [], imagenet_feed(jpegs, cache, runtime)
+def _host_ms(source: Path, cache: Path, runtime: Runtime) -> float:
+    """Processor time of all threads for one batch with nothing cached: the median of five rounds."""
+    rounds, load = [], imagenet_feed(source, cache, runtime, is_cached=False)
     with closing(load(10**6)) as batches:
         for _ in range(1 + 5):
             began = time.process_time()

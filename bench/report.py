@@ -19,7 +19,7 @@ def groups(results: dict[str, Any]) -> dict[str, list[Case]]:
         seconds = {name: entry["stats"][name] / calls for name in ("median", "q1", "q3")}
         grouped[entry["group"]].append(entry["extra_info"] | seconds | {"rounds": entry["stats"]["rounds"]})
     return {
-        name: [case | {"ratio": cases[0]["median"] / case["median"]} for case in cases]
+        name: [{"ratio": cases[0]["median"] / case["median"]} | case for case in cases]
         for name, cases in grouped.items()
     }
 
@@ -36,7 +36,7 @@ def tables(results: dict[str, Any]) -> str:
                 case["case"],
                 _milliseconds(case["median"]),
                 f"{_milliseconds(case['q1'])} to {_milliseconds(case['q3'])}",
-                f"{case['ratio']:.2f}x",
+                speed(case),
                 "" if case["peak_bytes"] is None else f"{case['peak_bytes'] / 1e6:,.0f}",
                 f"{case['first_call']:.1f}",
                 share_of_limit(case),
@@ -45,6 +45,12 @@ def tables(results: dict[str, Any]) -> str:
         ]
         parts += [f"### {name}", markdown_table(header, rows)]
     return "\n\n".join(parts) + "\n"
+
+
+def speed(case: Case) -> str:
+    """With its quartiles, if its rounds alternated with the baseline's."""
+    spread = f" ({case['ratio_q1']:.2f} to {case['ratio_q3']:.2f})" if "ratio_q1" in case else ""
+    return f"{case['ratio']:.2f}{spread}"
 
 
 def share_of_limit(case: Case) -> str:

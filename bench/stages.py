@@ -7,7 +7,7 @@ _PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
 _KERNEL_TESTS = "sinkhorn queue_aggregate cosine_logits swapped_cross_entropy ops image_ops layer_ops"
 # What the null GPU can compute in a few minutes.
 _SHORT_RUN = "--train-per-class 8 --test-per-class 2 --batch-size 16 --pretrain-epochs 1 --epochs 2 --backend torch"
-NAMES = ("step", "tests", "ops", "profile", "cifar10", "ladder", "loading")
+NAMES = ("step", "tests", "cifar10", "fast", "profile", "ops", "ladder", "loading")
 
 
 class Part(NamedTuple):
@@ -37,15 +37,27 @@ def parts_of(stage: str, inputs: Inputs) -> dict[str, Part] | str:
 
     match stage:
         case "step":
-            return benchmarks("bench/bench_imagenet.py")
+            return benchmarks("bench/bench_imagenet.py", "-k", "not fast_recipe")
+        case "fast":
+            return benchmarks("bench/bench_imagenet.py", "-k", "fast_recipe")
         case "tests":
             return _tests(inputs.is_null)
         case "ops":
-            return benchmarks("bench", "-k", "not bench_step and not bench_loading and not bench_imagenet")
+            return benchmarks("bench", "-k", "not bench_step and not bench_imagenet")
         case "profile":
             return {"profile": Part(["-m", "bench.profile_step", "--out", str(result)], result)}
         case "cifar10" if inputs.cifar10:
-            train = ["-m", "comex_fast", "train", "--preset", "cifar10", "--data-dir", str(inputs.cifar10)]
+            train = [
+                "-m",
+                "comex_fast",
+                "train",
+                "--preset",
+                "cifar10",
+                "--recipe",
+                "fast",
+                "--data-dir",
+                str(inputs.cifar10),
+            ]
             train += ["--out", str(inputs.run), *(_SHORT_RUN.split() if inputs.is_null else [])]
             return {"training": Part(train, inputs.run / "metrics.json", needs_values=True)}
         case "ladder":

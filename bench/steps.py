@@ -9,12 +9,14 @@ from torch import Tensor
 
 from bench.baseline import BaselineHeads
 from bench.null_gpu import has_no_values
+from comex_fast import preset
 from comex_fast.config import Config
 from comex_fast.encoders.from_scratch import resnet18
 from comex_fast.machine.runtime import Runtime
 from comex_fast.machine.world import World
 from comex_fast.method.experts import Experts
-from comex_fast.method.objective import Discovery
+from comex_fast.method.objective import Discovery, Pretraining
+from comex_fast.method.stored_targets import StoredDiscovery
 from comex_fast.ops import EncoderOps, Ops
 from comex_fast.training.embedder import Embedder
 from comex_fast.training.kernel_check import choose_backends, encoder_faults
@@ -25,6 +27,9 @@ from comex_kernels import Backend
 
 ROWS, BASE_ROWS, DIM = 256, 128, 512
 _RATE, _MOMENTUM, _DECAY = 0.01, 0.9, 1.5e-4
+_NOVEL_IMAGES = 39_000
+FAST = preset("imagenet-a", recipe="fast")
+FAST_SIZE = FAST.schedule.start_size or FAST.preprocessing.image_size
 
 
 def baseline_heads(config: Config, device: torch.device) -> tuple[BaselineHeads, Tensor]:
@@ -74,6 +79,23 @@ def our_step(
     step.learning_rate.fill_(_RATE)
     views = random_views(config.augmentation, config.preprocessing.image_size, ROWS // world.size, runtime.device)
     return step, [labels, *views]
+
+
+def fast_step(runtime: Runtime, *, is_discovery: bool) -> tuple[Step, list[Tensor]]:
+    """A step of imagenet-a's fast recipe at its first image size, with Muon, and a batch for it."""
+    schedule, settings, ops = FAST.schedule, FAST.objective, Ops.on(runtime.backend)
+    experts, base_rows = Experts(DIM, *FAST.data.classes, FAST.architecture), round(ROWS * (schedule.base_share or 1))
+    objective: Pretraining | Discovery = Pretraining(experts, settings, ops)
+    recipe = FAST.augmentation.in_pretraining()
+    if is_discovery:
+        objective, recipe = StoredDiscovery(experts, settings, ops, base_rows, _NOVEL_IMAGES), FAST.augmentation
+    embedder = Embedder(resnet18(FAST.preprocessing).channels_last(), [recipe]).use(EncoderOps.on(runtime.backend))
+    step = Step(
+        embedder, objective, runtime, World(), _MOMENTUM, _DECAY, muon_scale=schedule.muon_lr / schedule.base_lr
+    )
+    step.learning_rate.fill_(_RATE)
+    labels = torch.randint(experts.num_base, (ROWS,)).to(runtime.device)
+    return step, [labels, *random_views(recipe, FAST_SIZE, ROWS, runtime.device)]
 
 
 def auto_step(config: Config, runtime: Runtime) -> tuple[Step, list[Tensor], dict[str, Any]]:

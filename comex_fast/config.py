@@ -57,7 +57,7 @@ class Data:
     num_novel_classes: int | Literal["auto"] = 5
     """The classes after those are unlabelled. auto estimates their number."""
     all_classes: bool = False
-    """Refuse a --data-dir with more classes than those two counts. Giving --num-novel-classes turns this off."""
+    """Refuse a --data-dir with more classes than those two counts. Giving either count turns this off."""
     train_per_class: int | None = None
     """Use only the first training images of each class."""
     test_per_class: int | None = None
@@ -114,7 +114,7 @@ class Augmentation:
     cutout: float = 0.0
     """The side of a square that is blanked in each view, as a share of the view's."""
     pretrain_min_area: float | None = None
-    """If given, pretraining only flips and crops, down to this share of the picture."""
+    """If given, pretraining takes one view, which it only flips and crops, down to this share of the picture."""
     views: int = LARGE_VIEWS
     """Views of each image in a step: 2, or 1 with --target-epochs."""
     small_crops: int = 0
@@ -128,7 +128,7 @@ class Augmentation:
         if self.pretrain_min_area is None:
             return self
         colours = dict.fromkeys(["jitter_prob", "grey_prob", "blur_prob", "solarise_prob", "equalise_prob"], 0.0)
-        return replace(self, min_area=self.pretrain_min_area, cutout=0.0, **colours)  # type: ignore[arg-type]
+        return replace(self, min_area=self.pretrain_min_area, cutout=0.0, views=1, **colours)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -300,7 +300,8 @@ class Config:
             from comex_fast.presets import planned_again  # It imports this module.
 
             return planned_again(self, **settings)
-        if "num_novel_classes" in settings:
+        counts_base = "num_base_classes" in settings and not settings.get("base_classes", self.data.base_classes)
+        if "num_novel_classes" in settings or (counts_base and settings["num_base_classes"] is not None):
             settings.setdefault("all_classes", False)
         return self.with_defaults(**settings).marking(self.chosen | settings.keys())
 

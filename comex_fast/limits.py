@@ -75,8 +75,6 @@ def check(config: Config) -> None:
         "--target-epochs needs an encoder that trains, and equal classes, so neither --frozen-views nor --survey": (
             objective.target_epochs and (architecture.frozen_views or config.surveys)
         ),
-        "--target-epochs leaves no use for a queue; add --queue-size 0": objective.target_epochs
-        and objective.queue_size,
         "--tune-blocks and --encoder-lr-scale need an encoder that trains; add --recipe last-blocks": (
             architecture.frozen_views and (architecture.tune_blocks or config.schedule.encoder_lr_scale != 1)
         ),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from comex_fast.config import NAMES, Config
+from comex_fast.config import LARGE_VIEWS, NAMES, Config, Objective
 from comex_fast.errors import InputError
 
 Settings = dict[str, Any]
@@ -139,7 +139,9 @@ _FAST |= {"num_heads": 1, "overcluster_factor": 10, "hidden_dim": 512, "proj_dim
 _FAST |= {"pretrain_min_area": 0.6, "min_area": 0.35, "cutout": 0.3, "pad_prob": 0.0, "blur_prob": 0.0}
 _FAST_POOLED = _FAST | {"encoder": "poolnet"}
 _FAST_CIFAR100 = _FAST_POOLED | {"pretrain_epochs": 10, "epochs": 9}
-_FAST_MINIATURE = _FAST_POOLED | {"image_size": 32, "treat_as_large": False, "pretrain_epochs": 4, "epochs": 3}
+# Compiling would take a CPU longer than it saves in so short a run.
+_FAST_MINIATURE = _FEW_CLASSES | {"encoder": "slimnet", "image_size": 48, "treat_as_large": False, "compile": False}
+_FAST_MINIATURE |= {"min_area": 0.5, "blur_prob": 0.0, "pretrain_min_area": 0.6, "pretrain_epochs": 5, "epochs": 3}
 _FAST_TINY_IMAGENET = _FAST_POOLED | {"image_size": 48, "pretrain_epochs": 2, "epochs": 3}
 # 882 classes need the paper's encoder.
 _FAST_IMAGENET = _FAST | {"start_size": 128, "pretrain_epochs": 6, "epochs": 9}
@@ -163,6 +165,7 @@ RECIPES: dict[str, dict[str, Settings]] = {
     "last-blocks": {"frozen": _FINE_TUNE | {"tune_blocks": 2, "encoder_lr_scale": 0.01}},
     "fine-tune": {"frozen": _FINE_TUNE},
 }
+_BATCH_TARGETS: Settings = {"target_epochs": 0, "views": LARGE_VIEWS, "queue_size": Objective.queue_size}
 # What `labelled` changes in any preset.
 _PHOTOS: Settings = {"num_base_classes": None, "num_novel_classes": "auto", "survey": True}
 METHODS: dict[str, Settings] = {"comex": {}, "uno": {"batch_experts": False, "queue_size": 0}}
@@ -196,7 +199,10 @@ def preset(name: str | None = None, *, recipe: str | None = None, method: str | 
     if names := settings.get("base_classes"):
         defaults["num_base_classes"] = len(names)
     names = {"preset": name, "recipe": recipe, "method": method}
-    return Config().with_defaults(**defaults | names).marking(asked).with_settings(**settings)
+    config = Config().with_defaults(**defaults | names).marking(asked).with_settings(**settings)
+    if config.surveys and defaults.get("target_epochs"):  # Stored targets need equal classes.
+        config = config.with_defaults(**{name: own for name, own in _BATCH_TARGETS.items() if name not in settings})
+    return config
 
 
 def chosen_settings(config: Config) -> Settings:

@@ -21,6 +21,7 @@ def unused_settings(config: Config) -> dict[str, str]:
         (config.surveys and not objective.survey, "survey", "the run needs a survey for its count or its labels"),
         (schedule.optimiser != "muon", "muon_lr", "the optimiser is not muon"),
         (schedule.warmup_share is not None, "warmup_epochs", "--warmup-share sets the warm-up"),
+        (bool(objective.target_epochs), "queue_size queue_alpha sharp", "stored targets take the queue's place"),
         (not objective.queue_size, "queue_alpha sharp", "there is no queue"),
         (not config.architecture.batch_experts, "reg_weight batch_expert_weight", "there are no batch experts"),
         (not augmentation.small_crops, "small_size small_area small_probs", "there are no --small-crops"),

@@ -58,8 +58,9 @@ def assert_same_with_gradients(rng, op, reference, inputs, dtype):
     out.backward(weights)
     expected.backward(weights.double())
     for leaf, twin in zip(leaves, exact, strict=True):
-        # Terms of order 1 may cancel to a gradient of zero, so the scale is never below that.
-        assert_close(leaf.grad, twin.grad, dtype, scale=max(float(twin.grad.abs().max()), 1.0))
+        # With one slot, cluster or dimension, terms of order 1 cancel exactly, and only their rounding is left.
+        scale = float(twin.grad.abs().max())
+        assert_close(leaf.grad, twin.grad, dtype, scale=scale if scale > 1e-9 else 1.0)
 
 
 def sinkhorn64(logits, epsilon=0.05, iters=3, prior=None):

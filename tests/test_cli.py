@@ -71,7 +71,9 @@ def test_bad_input(arguments, words, tmp_path, monkeypatch, capsys):
     (tmp_path / "empty").mkdir()
     for name in "known/cat/a.png", "known/report.html", "pile/b.png", "pile/c.png", "phone/d.DNG":
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        photo(0, (8, 8)).save(tmp_path / name, "png") if name.endswith("png") else (tmp_path / name).touch()
+        photo(sum(name.encode()), (8, 8)).save(tmp_path / name, "png") if name.endswith("png") else (
+            tmp_path / name
+        ).touch()
     assert main(arguments.split()) == 2
     assert words in capsys.readouterr().err
     assert (tmp_path / "file").read_text() == "mine"

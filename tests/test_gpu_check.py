@@ -13,6 +13,8 @@ from bench.stages import Part
 def check(monkeypatch, tmp_path):
     """Runs the program on one stage whose parts are these lines of Python. Returns its status and its file."""
 
+    monkeypatch.setattr(gpu_check, "ON_GPU", True)
+
     def run(stage, *flags, **programs):
         parts = {name: Part(["-c", program]) for name, program in programs.items()}
         monkeypatch.setattr(gpu_check, "parts_of", lambda *_: parts)
@@ -33,6 +35,13 @@ def test_a_stage_is_added_to_the_earlier_ones_even_if_it_fails(check):
     assert statuses(record, "step") == {"only": "passed"}
     assert statuses(record, "tests") == {"good": "passed", "bad": "failed"}
     assert "the cause" in record["stages"]["tests"]["parts"]["bad"]["output"]
+
+
+def test_without_a_card_it_fails_and_writes_nothing(check, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(gpu_check, "ON_GPU", False)
+    with pytest.raises(SystemExit, match="2"):
+        check("step", only="pass")
+    assert "GPU" in capsys.readouterr().err and not (tmp_path / "card.json").exists()
 
 
 def test_a_part_is_stopped_at_the_limit(check):

@@ -38,6 +38,8 @@ def test_the_imagenet_step_is_one_graph_within_its_traffic_budget(tmp_path):
     assert run.returncode == 0, run.stderr[-6000:]
     counts = json.loads((tmp_path / "counts.json").read_text())
     assert (counts["graphs"], counts["syncs"], counts["violations"]) == (1, 0, 0)
+    assert counts["fast"] == {"graphs": 1, "syncs": 0, "violations": 0, "launches": counts["fast"]["launches"]}
+    assert 200 < counts["fast"]["launches"] <= 550
     assert counts["captured_with_two_ranks"]
     assert counts["tflop"] == pytest.approx(5.5, abs=0.1)
     # Each lower bound is what no implementation can avoid, so a counter that misses kernels fails too.

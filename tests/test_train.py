@@ -153,10 +153,10 @@ def test_a_collapse_is_reported(tmp_path, caplog):
 def test_backend_triton_trains_through_the_interpreter(tmp_path):
     settings = {"train_per_class": 2, "batch_size": 10, "num_heads": 1, "epochs": 1, "queue_size": 8, "base_lr": 0.02}
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [*PROGRAM, *tiny_flags(tmp_path / "triton", backend="triton", **settings)]
+    command = [*PROGRAM, *tiny_flags(tmp_path / "triton", backend="triton", **settings), "--no-calibrate"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "triton backend (interpreted)" in run.stderr and run.returncode == 0, run.stderr
-    comex_fast.train(tiny(tmp_path / "torch", **settings))
+    comex_fast.train(tiny(tmp_path / "torch", **settings, calibrate=False))
     assert_same_weights(tmp_path / "triton", tmp_path / "torch", tolerance=1e-4)
 
 
@@ -166,7 +166,7 @@ def test_it_trains_without_triton_dali_or_a_compiler(tmp_path):
     command = [sys.executable, "-c", code, *tiny_flags(tmp_path, loader="auto"), "--compile"]
     run = subprocess.run(command, env=os.environ | {"CXX": "no-such-compiler"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert "torch backend, torch loader, not compiled" in run.stderr and "needs a C++ compiler" in run.stderr
+    assert "torch backend, torch loader, not compiled" in run.stderr and "needs a compiler" in run.stderr
 
 
 def test_estimate_projects_the_run_and_writes_nothing(tmp_path, capsys, monkeypatch):

@@ -78,10 +78,10 @@ def _check_counts(data: Data, num_base: int, wanted: int, available: int) -> Non
     if wanted < available and data.all_classes:
         raise InputError(
             f"{place} has {available} classes, and the preset's {counts} would use only {wanted} of them. "
-            f"Choose another --preset, or give both counts: --num-novel-classes {available - num_base} uses all"
+            f"Choose another --preset, or give the counts: --num-novel-classes {available - num_base} uses all"
         )
     if wanted < available:
-        logger.info("Using the first %d of the %d classes in %s", wanted, available, place)
+        logger.warning("Using the first %d of the %d classes in %s", wanted, available, place)
 
 
 def _class_counts(data: Data, available: int) -> tuple[int, int]:

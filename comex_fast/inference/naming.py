@@ -12,7 +12,7 @@ from comex_fast.csv_output import write_csv
 from comex_fast.errors import InputError
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.pile import DISCARDED
-from comex_fast.runs.versions import Cells, compare
+from comex_fast.runs.versions import Cells, cells_after, compare
 
 NAMES_COLUMNS = ("cluster",), ("name",)
 DISCARD = "(discard)"
@@ -62,14 +62,15 @@ class Classes:
             for number, text in cells.items()
         }
 
-    def read_names(self, path: Path) -> Cells:
+    def read_names(self, path: Path, unless_listed: Mapping[int, str] = {}) -> Cells:
         """What the file calls each cluster that it names."""
-        spellings, given = {same_name(name): name for name in self.number_of}, Cells()
+        spellings, given, unlisted = {same_name(name): name for name in self.number_of}, Cells(), dict(unless_listed)
         for line, (cluster, name) in read_table(path, *NAMES_COLUMNS):
             where, number = f"{path}, line {line}", self.number_of.get(cluster.casefold(), -1)
             if number not in self.cluster_numbers:
                 first, last = self.own_names[len(self.base_names)], self.own_names[-1]
                 raise InputError(f"{where}: there is no cluster {cluster!r}; they are {first} to {last}")
+            unlisted.pop(number, None)
             if name and name not in self.base_names:
                 name = one_spelling(name, spellings, where)
             if name and given.setdefault(number, name) != name:
@@ -78,13 +79,19 @@ class Classes:
             if (other := given.get(self.number_of.get(name, -1), name)) != name:
                 cluster = self.own_names[number]
                 raise InputError(f"{path} merges {cluster} into {name}, which it renames; call both {other!r}")
-        return given
+        return given | unlisted
+
+    def names_in(self, run: RunFolder, trained: int) -> Cells:
+        """A file without the row of a cluster that came after the `trained` ones is older than that cluster."""
+        written = cells_after(run.journal.versions(run.names.name))
+        return self.read_names(run.names, {number: name for number, name in written.items() if number >= trained})
 
     def typed_names(self, run: RunFolder) -> Cells:
         """The edits to names.csv that the journal does not have yet. A benchmark's run has no journal."""
         if not run.names.exists():
             return {}
-        return compare(run.journal.versions(run.names.name), self.read_names(run.names)).edits
+        trained = sum(run.read_config().data.classes)
+        return compare(run.journal.versions(run.names.name), self.names_in(run, trained)).edits
 
     def labels_in(self, run: RunFolder) -> list[str]:
         """By the journal and names.csv as they are now. It writes nothing."""

@@ -19,7 +19,7 @@ from comex_fast.data.torch_loader import TorchLoader
 from comex_fast.encoders.from_scratch import resnet18
 from comex_fast.errors import TrainingError
 from comex_fast.machine.process import using
-from comex_fast.machine.runtime import Runtime, has_dali, resolve
+from comex_fast.machine.runtime import Runtime, has_dali, resolve, unusable_card
 from comex_fast.machine.world import World
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
@@ -44,6 +44,9 @@ def examine(device: str) -> None:
     print(", ".join(f"{name} {version}" for name, version in package_versions().items()))
     print(f"A run would use {runtime}\n")
     failed = []
+    if device == "auto" and (fault := unusable_card()):
+        print(f"{'GPU':<15}FAILED   {fault}")
+        failed.append("GPU")
     for name, check in CHECKS.items():
         try:
             with using(runtime.device):

@@ -33,7 +33,7 @@ def estimate(config: Config) -> str:
         model = new_model(config, machine)
         assert isinstance(model, ModelWithHeads)
         phases = plan_pretraining(task, config, ranks), plan_discovery(task, config, ranks)
-        kernels = choose_encoder_kernels(model, phases[1], config, machine)
+        kernels = choose_encoder_kernels(model, list(phases), config, machine)
         feed = open_feed(task, model, config, machine)
         for phase in phases:
             if phase.sampler.novel_rows:

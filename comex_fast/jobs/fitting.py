@@ -56,7 +56,9 @@ def take_survey(feed: Feed, task: Task, requested: Config) -> Survey:
 
 def with_survey(trainer: Trainer, task: Task, found: Survey) -> Trainer:
     """A trainer with new experts for the classes that were found. It has at least one cluster, which may stay empty."""
-    config, machine = trainer.config.with_defaults(num_novel_classes=max(1, found.novel_classes)), trainer.machine
+    # Once the count is settled, only the setting says that there was a survey.
+    config = trainer.config.with_defaults(num_novel_classes=max(1, found.novel_classes), survey=True)
+    machine = trainer.machine
     seed_torch(config.schedule.seed, machine.runtime.device)
     model = trainer.model.with_classes(config)
     sizes = torch.from_numpy(found.labels[found.labels >= 0]).bincount(minlength=sum(config.data.classes))

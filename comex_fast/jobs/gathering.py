@@ -68,7 +68,10 @@ def gather(
     groups = Predictor(model, config, Naming.of(own_names, len(task.base_names))).groups(free_features)
     places = manifest.pile_places(task.images.digests[free])
     if survey := read_survey(run.survey):
-        groups[(places >= 0) & (survey.labels[places] < 0)] = NO_CLASS
+        # The classifier cannot say "no class", and it may have no room for the smallest of the survey's clusters.
+        surveyed = survey.labels[places]
+        stands = (surveyed == NO_CLASS) if config.has_heads else ~np.isin(surveyed, groups)
+        groups = np.where((places >= 0) & stands, surveyed, groups)
     labels = task.base_labels[known]
     true_labels = np.append(truth.novel_labels, np.full(len(task.copies), UNKNOWN))
     pile = Pile.of(task.images.take(task.base[known]), known_features, labels, known=labels)

@@ -31,8 +31,8 @@ def with_present_labels(run: RunFolder, pile: Pile) -> tuple[Pile, list[str]]:
             pile = _with_newcomers_placed(run, sorting)
             sorting = Review(run, pile).sorting()
         run.write_pile(pile)
-        if pile.is_added.any():
-            run.journal.write(has_added=True)
+        has_added = {"has_added": True} if pile.is_added.any() else {}
+        run.journal.write(clusters=sorting.classes.clusters, **has_added)  # type: ignore[arg-type]
     return replace(pile, groups=sorting.groups, is_corrected=sorting.is_corrected), sorting.class_labels[:-2]
 
 
@@ -46,7 +46,6 @@ def _with_newcomers_placed(run: RunFolder, sorting: Sorting) -> Pile:
     has_changed = pile.is_waiting | ((placed != groups) & ~is_gone)
     first_groups = np.where(has_changed, np.where(is_kept, placed, NO_CLASS), pile.first_groups)
     found = max(0, int(placed.max()) + 1 - first_free)
-    run.journal.write(clusters=sorting.classes.clusters + found)
     logger.info("Placed %d new photos, and found %d new classes among them", pile.is_waiting.sum(), found)
     groups = np.where(pile.is_waiting, first_groups, pile.groups)
     return replace(pile, first_groups=first_groups, groups=groups, is_waiting=np.zeros(len(pile), bool))

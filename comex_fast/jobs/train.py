@@ -10,7 +10,7 @@ import torch
 from comex_fast.config import Config
 from comex_fast.data.task import Task
 from comex_fast.discovery.survey import Survey
-from comex_fast.errors import import_extra
+from comex_fast.errors import InputError, import_extra
 from comex_fast.evaluation.metrics import Metrics, kmeans_clusters
 from comex_fast.jobs import fitting
 from comex_fast.jobs.costs import costing, enter_phase, enter_stored_features
@@ -22,6 +22,7 @@ from comex_fast.jobs.results import write_results
 from comex_fast.limits import FROM_SCRATCH_NAMES
 from comex_fast.machine.memory import advising_on_memory
 from comex_fast.machine.process import Machine, started
+from comex_fast.machine.runtime import unusable_card
 from comex_fast.method.model import Model, ModelWithHeads
 from comex_fast.runs.folder import RunFolder, read_survey, write_survey, write_tensors
 from comex_fast.runs.manifest import Manifest
@@ -56,7 +57,7 @@ class _Job:
                 config,
                 **runtime.describe(),
                 processes=world.size,
-                replaced_kernels=list(kernels.replaced),
+                replaced_kernels=kernels.replaced_anywhere,
                 kernel_milliseconds=kernels.milliseconds,
                 **self.given.fingerprints(),
                 base_classes=self.task.base_names,
@@ -68,6 +69,7 @@ def train(requested: Config, given: PythonInputs = PythonInputs(), *, only_pretr
     run = RunFolder(requested.run_folder)
     unused, requested = unused_settings(requested), as_begun(run, requested)
     _check_request(run, requested, given)
+    _check_card(requested)
     with started(requested.execution) as machine, advising_on_memory(requested):
         world = machine.world
         for warning in unused.values() if world.is_first else ():
@@ -121,11 +123,20 @@ def _check_request(run: RunFolder, requested: Config, given: PythonInputs) -> No
             import_extra(module, module)
 
 
+def _check_card(config: Config) -> None:
+    """A CPU needs weeks for what a card does in hours, so a long run starts there only when it is asked to."""
+    if config.execution.device != "auto" or not (fault := unusable_card()):
+        return
+    if not (config.architecture.frozen_views or config.preprocessing.is_small):
+        raise InputError(f"{fault}. --device cpu trains without it")
+    logger.warning("%s. This run takes the CPU", fault)
+
+
 def _prepare(job: _Job) -> tuple[Config, Model, KernelChoice]:
     task, machine, ranks = job.task, job.machine, job.machine.world.size
-    config = job.requested.with_settings(num_base_classes=len(task.base_names))
+    config = job.requested.with_defaults(num_base_classes=len(task.base_names))
     model = new_model(config, machine, job.given.encoder)
-    config = config.with_settings(encoder_revision=model.encoder.revision)
+    config = config.with_defaults(encoder_revision=model.encoder.revision)
     if not isinstance(model, ModelWithHeads):
         return config, model, KernelChoice()
     if config.architecture.pretrained:
@@ -133,10 +144,11 @@ def _prepare(job: _Job) -> tuple[Config, Model, KernelChoice]:
     pretraining, discovery = plan_pretraining(task, config, ranks), plan_discovery(task, config, ranks)
     if not config.architecture.frozen_views:
         check_encoder_step(model, discovery, machine, config.architecture.encoder in FROM_SCRATCH_NAMES)
-    kernels = choose_objective_kernels(model, pretraining, config, machine)
+    kernels = choose_encoder_kernels(model, [pretraining, discovery], config, machine)
+    kernels |= choose_objective_kernels(model, pretraining, config, machine)
     if not config.surveys:  # A survey changes discovery's shapes, so those are checked after it.
         kernels |= choose_objective_kernels(model, discovery, config, machine)
-    return config, model, kernels | choose_encoder_kernels(model, discovery, config, machine)
+    return config, model, kernels
 
 
 def _open_feed(job: _Job, model: Model, config: Config) -> Feed:
@@ -208,6 +220,6 @@ def _warn_of_idle_parts(phase: Phase, config: Config) -> None:
     if rows < clusters and not phase.target_epochs:
         advice = "so its pseudo-labels will be vague; raise --batch-size"
         logger.warning("A batch has %d novel rows for %d clusters, %s", rows, clusters, advice)
-    if 0 < rows * phase.steps < queue_size:
+    if 0 < rows * phase.steps < queue_size and not phase.target_epochs:
         advice = "so it is never full and never used; lower --queue-size"
         logger.warning("Discovery gives the queue %d of its %d rows, %s", rows * phase.steps, queue_size, advice)

@@ -4,16 +4,18 @@ import logging
 import os
 import platform
 import shutil
+import subprocess
 import sys
 from dataclasses import asdict, dataclass
 from importlib import import_module
 from typing import Any, Literal
 
+import joblib
 import torch
 
 from comex_fast.config import Execution
 from comex_fast.errors import InputError, import_extra
-from comex_kernels.backends import HAS_TRITON, why_not_triton
+from comex_kernels.backends import missing_to_build, why_not_triton
 
 logger = logging.getLogger(__name__)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -52,7 +54,7 @@ class Runtime:
 
 def resolve(execution: Execution) -> Runtime:
     device = find_device(execution.device)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = joblib.cpu_count()  # It heeds a container's quota.
     return Runtime(
         device,
         _precision(execution.precision, device),
@@ -99,6 +101,25 @@ def find_device(name: str) -> torch.device:
     return torch.device(device.type)
 
 
+def unusable_card() -> str | None:
+    """A sentence about an NVIDIA card that is there, is not hidden, and that torch cannot use."""
+    if (
+        torch.cuda.is_available()
+        or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        or not shutil.which("nvidia-smi")
+    ):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True, errors="replace", check=False)
+    if not (card := listing.stdout.strip().partition("\n")[0]) or "No devices" in card:
+        return None
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+    return (
+        f"torch cannot use this machine's GPU (nvidia-smi says: {card}). This torch {build}, and CUDA 13 needs "
+        "driver 580 or newer. Update the driver, or install a build of torch that suits it"
+    )
+
+
 def _precision(wanted: str, device: torch.device) -> str:
     best = best_precision(device)
     if wanted == "bf16" and best == "fp16":
@@ -107,9 +128,14 @@ def _precision(wanted: str, device: torch.device) -> str:
 
 
 def _backend(wanted: str, device: torch.device) -> Literal["triton", "torch"]:
-    if wanted == "triton" and (reason := why_not_triton(device)):
+    if wanted == "torch" or (wanted == "auto" and device.type != "cuda"):
+        return "torch"
+    if not (reason := why_not_triton(device)):
+        return "triton"
+    if wanted == "triton":
         raise InputError(f"--backend triton cannot run: {reason}")
-    return "triton" if wanted == "triton" or (wanted == "auto" and device.type == "cuda" and HAS_TRITON) else "torch"
+    logger.warning("Torch runs in place of the fused kernels, because %s", reason)
+    return "torch"
 
 
 def has_dali() -> bool:
@@ -129,11 +155,10 @@ def _loader(wanted: str, device: torch.device) -> str:
 
 def _can_compile(device: torch.device) -> bool:
     if device.type == "cuda":
-        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-        missing = "Triton" if not HAS_TRITON else None if any(map(shutil.which, compilers)) else "a C compiler"
+        reason = why_not_triton(device)
     else:
         compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-        missing = None if shutil.which(compiler) else f"a C++ compiler ({compiler})"
-    if missing:
-        logger.warning("Training uncompiled, because torch.compile needs %s and there is none", missing)
-    return missing is None
+        reason = (missing := missing_to_build(compiler)) and f"torch.compile needs {missing}"
+    if reason:
+        logger.warning("Training uncompiled, because %s", reason)
+    return not reason

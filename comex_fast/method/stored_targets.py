@@ -3,6 +3,8 @@
 With many classes, a batch has too few rows of each for Sinkhorn to balance it. Stored targets also need no second view.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
@@ -20,7 +22,7 @@ class StoredDiscovery(Discovery):
     """[novel images, Cn + over-clusters]. They are all zero until they are first set."""
 
     def __init__(self, experts: Experts, settings: Objective, ops: Ops, base_rows: int, novel_images: int) -> None:
-        super().__init__(experts, settings, ops)
+        super().__init__(experts, replace(settings, queue_size=0), ops)
         self.base_rows = base_rows
         self.register_buffer("targets", torch.zeros(novel_images, sum(experts.clusters)))
 

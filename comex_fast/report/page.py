@@ -26,6 +26,7 @@ from comex_fast.report.thumbnails import colour, letters, thumbnail
 _MOST_GALLERIES = 200
 _MOST_POINTS = 1000
 _MOST_TABLE_CLASSES = 30
+_TEMPLATES = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
 
 
 def write_report(path: Path, findings: Findings, *, with_plots: bool) -> None:
@@ -38,8 +39,7 @@ def write_report(path: Path, findings: Findings, *, with_plots: bool) -> None:
         "test images": (findings.test.labels, predictor.places_by_rule(findings.test.features)),
         "unlabelled images": (findings.truth[is_scored & (places >= 0)], places[is_scored & (places >= 0)]),
     }
-    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-    page = environment.get_template("template.html").render(
+    page = _TEMPLATES.get_template("template.html").render(
         title=path.absolute().parent.name,
         config=predictor.config,
         encoder=_encoder_name(predictor.config),

@@ -64,7 +64,10 @@ def naming(sorting: Sorting, names: dict[int, str], by: list[int] | None = None)
 
 
 def split(sorting: Sorting, label: str) -> Changes:
-    """The last of several merged clusters leaves, and otherwise the half of the photos that differs most."""
+    """The last of several merged clusters leaves, and otherwise the half of the photos that differs most.
+
+    Photos that the user has labelled stay.
+    """
     _check_exists(sorting, label)
     if sorting.kind(label) in ("rejected", "discarded"):
         raise InputError("only a class can be split")
@@ -74,7 +77,9 @@ def split(sorting: Sorting, label: str) -> Changes:
     if len(merged) > 1:
         leaving = max(number for number in merged if sorting.classes.own_names[number] != label)
         staying = dict.fromkeys(set(sorting.classes_of(label)) & set(sorting.classes.cluster_numbers), label)
-        return naming(sorting, staying | {leaving: other})
+        kept = next(number for number in merged if number != leaving)
+        labelled = {digest: kept for digest, number in sorting.corrections.items() if number == leaving}
+        return naming(sorting, staying | {leaving: other}) | Changes(labels={**labelled})
     number = len(sorting.classes.own_names)
     half = {sorting.photos.digests[row]: number for row in _other_half(sorting, sorting.members(label))}
     return Changes(names={number: other}, moved=half, split_off=half)

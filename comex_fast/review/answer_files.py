@@ -41,10 +41,10 @@ def _loosely(cell: str) -> str:
 
 class NamesFile:
     def __init__(self, run: RunFolder) -> None:
-        self.path, self.trained = run.names, sum(run.read_config().data.classes)
+        self.path, self.run, self.trained = run.names, run, sum(run.read_config().data.classes)
 
     def read(self, sorting: Sorting) -> Cells:
-        return sorting.classes.read_names(self.path)
+        return sorting.classes.names_in(self.run, self.trained)
 
     def cells(self, sorting: Sorting) -> Cells:
         """What it should hold."""

@@ -2,18 +2,23 @@
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from comex_fast.config import Preprocessing
 from comex_fast.data.loader import upload
 from comex_fast.errors import InputError
 from comex_fast.training.op_calls import Call, Calls
+from comex_fast.training.trial_process import tried_apart
 from comex_kernels import Backend
+from comex_kernels.backends import triton_is_interpreted
 
 logger = logging.getLogger(__name__)
 # Of the largest reference value. Half precision allows for the rounding of the gradient's own type.
@@ -35,11 +40,12 @@ def choose_backends(faults: dict[str, str], wanted: str) -> dict[str, Backend]:
 
 def objective_faults(calls: Calls) -> dict[str, str]:
     """What is wrong with each of the objective's kernels that fails on these calls."""
-    return _faults(calls, _compare_each_value)
+    return _faults(calls, _compare_each_candidate)
 
 
 def encoder_faults(calls: Calls) -> dict[str, str]:
-    return _faults(calls, _compare_with_float32)
+    shortened = {name: [(_first_views(call), len(call.args[0])) for call in calls[name]] for name in calls}
+    return _faults(shortened, _compare_with_float32)
 
 
 def crop_faults(preprocessing: Preprocessing, device: torch.device) -> dict[str, str]:
@@ -49,26 +55,51 @@ def crop_faults(preprocessing: Preprocessing, device: torch.device) -> dict[str,
     pictures = [pixels.permute(2, 0, 1), pixels.permute(2, 0, 1).contiguous()]
     boxes = np.array([[[1, 2, size + 30, size + 9], [size - 1, 1, 0, size - 1]]])
     call = Call("resized_crops", (pictures, boxes, size, preprocessing.interpolation), {})
-
-    def compare(call: Call) -> str | None:
-        error = float((call.run("triton")[0].float() - call.run("torch")[0].float()).abs().max())
-        return None if error <= 1 else f"differs from torch by {error:.0f} levels"
-
-    return _faults({call.name: [call]}, compare)
+    return _faults({call.name: [call]}, _compare_levels)
 
 
-def _faults(calls: Calls, compare: Callable[[Call], str | None]) -> dict[str, str]:
+def _faults(trials: Mapping[str, Sequence[Any]], compare: Callable[[Any], str | None]) -> dict[str, str]:
     faults = {}
-    for name in calls:
-        try:
-            fault = next(filter(None, map(compare, calls[name])), None)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Triton, ptxas and the driver each raise their own kinds.
-            fault = f"would not run ({type(error).__name__}: {str(error).strip()[-300:]})"
-        if fault:
+    for name, own in trials.items():
+        trial, device = partial(_first_fault, compare), _device_of(own)
+        if fault := tried_apart(trial, own, device) if _can_spoil(device) else trial(own):
             faults[name] = fault
     return faults
+
+
+def _device_of(nested: Any) -> torch.device:
+    return next(leaf.device for leaf in tree_leaves(nested) if isinstance(leaf, Tensor))
+
+
+def _can_spoil(device: torch.device) -> bool:
+    return device.type == "cuda" and not triton_is_interpreted()
+
+
+def _first_fault(compare: Callable[[Any], str | None], trials: Sequence[Any]) -> str | None:
+    try:
+        return next(filter(None, map(compare, trials)), None)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton, ptxas and the driver each raise their own kinds.
+        return f"would not run ({type(error).__name__}: {str(error).strip()[-300:]})"
+
+
+def _compare_levels(call: Call) -> str | None:
+    error = float((call.run("triton")[0].float() - call.run("torch")[0].float()).abs().max())
+    return None if error <= 1 else f"differs from torch by {error:.0f} levels"
+
+
+def _compare_each_candidate(call: Call) -> str | None:
+    """Timing may choose any of them later."""
+    from comex_kernels.fused import tuning
+
+    if triton_is_interpreted():  # It chooses no other.
+        return _compare_each_value(call)
+    for position in range(tuning.MOST_CANDIDATES):
+        with tuning.pinned(position):
+            if fault := _compare_each_value(call):
+                return fault
+    return None
 
 
 def _compare_each_value(call: Call) -> str | None:
@@ -79,10 +110,16 @@ def _compare_each_value(call: Call) -> str | None:
     return None
 
 
-def _compare_with_float32(call: Call) -> str | None:
-    """Torch in half precision is no reference: it rounds before it pools, and so picks other winners."""
-    expected = _results(_first_views(call, torch.float32), "torch")
-    actual = _results(_first_views(call, call.args[0].dtype), "triton")
+def _compare_with_float32(trial: tuple[Call, int]) -> str | None:
+    """The call is on a few views. They are repeated to a whole batch, because each shape is a kernel of its own.
+
+    Torch in half precision is no reference: it rounds before it pools, and so picks other winners.
+    """
+    call, views = trial
+    repeats = views // len(call.args[0])
+    expected = _results(_changed(call, lambda part: part.float() if part.is_floating_point() else part), "torch")
+    whole = _changed(call, lambda part: torch.cat([part] * repeats), with_weights=False)
+    actual = _results(whole, "triton", repeats)
     for want, got in zip(expected, actual, strict=True):
         error, norm = float((got.float() - want.float()).norm()), float(want.float().norm())
         if not error <= _ENCODER_TOLERANCE * norm + 1e-6:
@@ -90,20 +127,25 @@ def _compare_with_float32(call: Call) -> str | None:
     return None
 
 
-def _first_views(call: Call, dtype: torch.dtype) -> Call:
-    """The call on a few views, with a norm of its own, and with its activations and weight in `dtype`."""
+def _first_views(call: Call) -> Call:
+    """On a number of views that divides the batch's, with a norm of its own, and a weight of the activations' type."""
+    views, dtype = len(call.args[0]), call.args[0].dtype
+    count = max(count for count in range(1, _ENCODER_VIEWS + 1) if views % count == 0)
+    call = _changed(call, lambda part: part[:count].clone(), with_weights=False)
+    call = call._replace(args=tuple(_varied_copy(arg) if isinstance(arg, nn.BatchNorm2d) else arg for arg in call.args))
+    return call if call.name == "colour_views" else _changed(call, lambda part: part.to(dtype))
 
-    def shorten(arg: Any) -> Any:
-        if isinstance(arg, nn.BatchNorm2d):
-            return _varied_copy(arg)
-        if not isinstance(arg, Tensor):
+
+def _changed(call: Call, change: Callable[[Tensor], Tensor], with_weights: bool = True) -> Call:
+    """With each tensor of views changed, and unless told otherwise the stem's weight."""
+
+    def own(place: int, arg: Any) -> Any:
+        is_weight = call.name == "stem_convolution" and place == 1
+        if not isinstance(arg, Tensor) or (is_weight and not with_weights):
             return arg
-        part = arg if isinstance(arg, nn.Parameter) else arg[:_ENCODER_VIEWS]
-        if call.name == "colour_views":
-            return part
-        return part.detach().to(dtype).requires_grad_(arg.requires_grad)
+        return change(arg.detach()).requires_grad_(arg.requires_grad)
 
-    return call._replace(args=tuple(map(shorten, call.args)))
+    return call._replace(args=tuple(starmap(own, enumerate(call.args))))
 
 
 @torch.no_grad()
@@ -116,11 +158,19 @@ def _varied_copy(norm: nn.BatchNorm2d) -> nn.BatchNorm2d:
     return norm
 
 
-def _results(call: Call, backend: Backend) -> list[Tensor]:
-    """The op's results, then the gradient of a fixed random projection of them for each input that takes one."""
-    outs = call.run(backend)
+def _results(call: Call, backend: Backend, repeats: int = 1) -> list[Tensor]:
+    """The op's results, then the gradient of a fixed random projection of them for each input that takes one.
+
+    Where the views are repeated, these are as for one repeat: the last for those of views, and the mean for weights.
+    """
+    outs, views = call.run(backend), len(call.args[0]) // repeats
+    results = [out.detach() if repeats == 1 else out.detach()[-views:] for out in outs]
     if not outs[0].requires_grad:
-        return list(outs)
+        return results
     generator = torch.Generator(outs[0].device).manual_seed(0)
-    weights = [torch.randn(out.shape, device=out.device, generator=generator).to(out.dtype) for out in outs]
-    return [*(out.detach() for out in outs), *torch.autograd.grad(outs, call.leaves, weights)]
+    weights = [torch.randn(own.shape, device=own.device, generator=generator).to(own.dtype) for own in results]
+    grads = torch.autograd.grad(outs, call.leaves, [torch.cat([weight] * repeats) for weight in weights])
+    if repeats == 1:
+        return [*results, *grads]
+    has_views = [call.name != "stem_convolution" and grad.ndim == 4 for grad in grads]
+    return [*results, *(grad[-views:] if own else grad / repeats for grad, own in zip(grads, has_views, strict=True))]

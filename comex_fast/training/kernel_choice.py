@@ -1,5 +1,6 @@
 """Decides, before a phase runs, which ops leave Triton: those that fail their check, and those that torch beats."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -18,18 +19,28 @@ from comex_kernels import Backend
 
 @dataclass(frozen=True)
 class KernelChoice:
-    replaced: dict[str, Backend] = field(default_factory=dict)
-    milliseconds: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Both are by the phase's name and then by the op's. An op that loses at one phase's shapes may win at the next."""
+
+    replaced: dict[str, dict[str, Backend]] = field(default_factory=dict)
+    milliseconds: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
     """On each backend, for the ops that `auto` has timed."""
 
     def __or__(self, other: Self) -> Self:
-        return type(self)(self.replaced | other.replaced, self.milliseconds | other.milliseconds)
+        return type(self)(_merged(self.replaced, other.replaced), _merged(self.milliseconds, other.milliseconds))
+
+    @property
+    def replaced_anywhere(self) -> list[str]:
+        return sorted({name for names in self.replaced.values() for name in names})
+
+
+def _merged(first: dict[str, dict], second: dict[str, dict]) -> dict[str, dict]:
+    return {phase: first.get(phase, {}) | second.get(phase, {}) for phase in first | second}
 
 
 def choose_objective_kernels(model: ModelWithHeads, phase: Phase, config: Config, machine: Machine) -> KernelChoice:
     """Try the objective's kernels at this phase's shapes, and replace or refuse those that fail."""
     runtime, experts, rng = machine.runtime, model.experts, torch.Generator().manual_seed(0)
-    if runtime.backend != "triton":
+    if runtime.backend != "triton" or not phase.epochs:
         return KernelChoice()
     shape = phase.views, phase.batch_rows, model.encoder.dim
     features = torch.randn(shape, generator=rng).to(runtime.device)
@@ -39,27 +50,36 @@ def choose_objective_kernels(model: ModelWithHeads, phase: Phase, config: Config
     labels[phase.sampler.base_rows :] = 0
     objective = phase.objective(experts, config.objective, Ops.on("torch"))
     calls = objective_calls(objective, features, labels, runtime)
-    return _choose(calls, objective_faults(calls), config, machine)
+    return _choose([phase], calls, objective_faults(calls), config, machine)
 
 
-def choose_encoder_kernels(model: ModelWithHeads, phase: Phase, config: Config, machine: Machine) -> KernelChoice:
-    """Check the encoder's kernels likewise."""
-    runtime, world = machine
+def choose_encoder_kernels(
+    model: ModelWithHeads, phases: list[Phase], config: Config, machine: Machine
+) -> KernelChoice:
+    """Check the encoder's kernels likewise, at each image size of each phase. Phases that are alike share a trial."""
+    (runtime, world), choice, alike = machine, KernelChoice(), defaultdict(list)
     if runtime.backend != "triton" or config.architecture.frozen_views:
-        return KernelChoice()
-    calls = encoder_calls(model.encoder, config.augmentation, phase.batch_rows // world.size, runtime)
-    return _choose(calls, encoder_faults(calls), config, machine)
+        return choice
+    for phase in (phase for phase in phases if phase.epochs):
+        sizes = tuple(dict.fromkeys(map(phase.image_size, range(phase.epochs))))
+        alike[phase.augmentation, phase.batch_rows // world.size, sizes].append(phase)
+    for (recipe, rows, sizes), own in alike.items():
+        calls = encoder_calls(model.encoder, recipe, rows, runtime, sizes)
+        choice |= _choose(own, calls, encoder_faults(calls), config, machine)
+    return choice
 
 
-def _choose(calls: Calls, faults: dict[str, str], config: Config, machine: Machine) -> KernelChoice:
+def _choose(
+    phases: list[Phase], calls: Calls, faults: dict[str, str], config: Config, machine: Machine
+) -> KernelChoice:
     """Under `auto`, keep only the working kernels that beat torch on this card."""
-    runtime, world = machine
+    (runtime, world), names = machine, [phase.name for phase in phases]
     replaced = _replacements(faults, config, machine)
     if config.execution.backend != "auto" or runtime.device.type != "cuda":
-        return KernelChoice(replaced)
+        return KernelChoice(dict.fromkeys(names, replaced))
     working = {name: calls[name] for name in calls if name not in replaced}
     milliseconds = world.gather(race(working, runtime))[0]  # All ranks follow the first.
-    return KernelChoice(replaced | slower_ops(milliseconds), milliseconds)
+    return KernelChoice(dict.fromkeys(names, replaced | slower_ops(milliseconds)), dict.fromkeys(names, milliseconds))
 
 
 def _replacements(own_faults: dict[str, str], config: Config, machine: Machine) -> dict[str, Backend]:

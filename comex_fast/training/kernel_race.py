@@ -10,6 +10,7 @@ from torch import Tensor
 from comex_fast.machine.runtime import Runtime, wait_for
 from comex_fast.training.cuda_graph import WARM_UP_CALLS, Graphed
 from comex_fast.training.op_calls import Call, Calls
+from comex_fast.training.step import backward_as_eagerly
 from comex_kernels import Backend
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def slower_ops(times: dict[str, dict[str, float]]) -> dict[str, Backend]:
 
 
 def _milliseconds(calls: list[Call], backend: Backend, runtime: Runtime) -> float:
-    update = _update(calls, backend, runtime)
+    update = both_ways(calls, backend, runtime)
     graphed = Graphed(runtime.device) if runtime.cuda_graph else None
 
     def timed(repeats: int) -> float:
@@ -51,18 +52,19 @@ def _milliseconds(calls: list[Call], backend: Backend, runtime: Runtime) -> floa
     return min(timed(_REPEATS) for _ in range(_ROUNDS))
 
 
-def _update(calls: list[Call], backend: Backend, runtime: Runtime) -> Callable[[Sequence[Tensor]], None]:
+def both_ways(calls: list[Call], backend: Backend, runtime: Runtime) -> Callable[[Sequence[Tensor]], None]:
+    """A function that runs these calls forwards and backwards, in the form that `Graphed` takes."""
+
     def forward() -> list[Tensor]:
         return [out for call in calls for out in call.run(backend)]
 
-    if runtime.compile:
-        torch.compiler.reset()
+    torch._dynamo.reset_code(forward.__code__)  # Each op is a new graph, and Dynamo allows a function only a few.
     run = torch.compile(forward, fullgraph=True, dynamic=False) if runtime.compile else forward
     leaves = [leaf for call in calls for leaf in call.leaves]
     grads: list[Tensor] = []
 
     def update(_: Sequence[Tensor]) -> None:
-        with runtime.autocast():
+        with runtime.autocast(), backward_as_eagerly():
             outs = run()
         if leaves:
             if not grads:

@@ -39,7 +39,7 @@ def fit(
         stack.callback(step.close)
         signals = stack.enter_context(stop_signals())
         loggers = open_loggers(run, config, phase.name, start) if world.is_first else []
-        progress = stack.enter_context(closing(Progress(phase, start, loggers, visible=world.is_first)))
+        progress = stack.enter_context(closing(Progress(phase, start, loggers, world.is_first, step.runtime.device)))
         batches = stack.enter_context(closing(feed.batches(phase.sampler.draws(start, phase.steps), phase.image_size)))
         watched = progress.watch(batches)
         if execution.profile and world.is_first:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,8 +63,10 @@ def _as_leaf(arg: Any) -> Any:
     return arg.detach().requires_grad_(arg.requires_grad) if isinstance(arg, Tensor) else arg
 
 
-def encoder_calls(encoder: Encoder, recipe: Augmentation, rows: int, runtime: Runtime) -> Calls:
-    """One call of each op at each shape that a batch of this many random pictures gives it."""
+def encoder_calls(
+    encoder: Encoder, recipe: Augmentation, rows: int, runtime: Runtime, sizes: Sequence[int] = ()
+) -> Calls:
+    """One call of each op at each shape that a batch of random pictures gives it, at these sizes or the encoder's."""
     distinct: dict[tuple[str, torch.Size], Call] = {}
 
     def recorder(name: str) -> Callable[..., Any]:
@@ -82,9 +84,8 @@ def encoder_calls(encoder: Encoder, recipe: Augmentation, rows: int, runtime: Ru
 
     trial = Embedder(copy.deepcopy(encoder), [recipe for _, recipe in view_groups(recipe)]).train()
     with torch.no_grad(), runtime.autocast():
-        trial.use(EncoderOps.of(recorder))(
-            *random_views(recipe, encoder.preprocessing.image_size, rows, runtime.device)
-        )
+        for size in sizes or [encoder.preprocessing.image_size]:
+            trial.use(EncoderOps.of(recorder))(*random_views(recipe, size, rows, runtime.device))
     calls: Calls = defaultdict(list)
     for call in distinct.values():
         calls[call.name].append(call)

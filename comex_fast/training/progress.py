@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
 from tqdm import tqdm
 
 from comex_fast.errors import TrainingError
@@ -15,10 +16,29 @@ from comex_fast.training.phases import Phase
 Batch = TypeVar("Batch")
 
 
+class _Waits:
+    """By the device's own clock. The host runs ahead of a card, so its wait for a batch overstates the card's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.on_card, self.spans = device.type == "cuda", list[tuple[Any, Any]]()
+
+    def now(self) -> Any:
+        if not self.on_card:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def take_seconds(self) -> float:
+        """Since the last call. The device must have caught up."""
+        spans, self.spans = self.spans, []
+        return sum(start.elapsed_time(end) / 1000 if self.on_card else end - start for start, end in spans)
+
+
 class Progress:
-    def __init__(self, phase: Phase, start: int, loggers: list[Logger], visible: bool) -> None:
+    def __init__(self, phase: Phase, start: int, loggers: list[Logger], visible: bool, device: torch.device) -> None:
         self.phase, self.loggers = phase, loggers
-        self.last_step, self.last_time, self.waited = start, time.perf_counter(), 0.0
+        self.last_step, self.last_time, self.waits = start, time.perf_counter(), _Waits(device)
         self.visible = visible
         self.bar = self._open_bar(start)
 
@@ -37,9 +57,9 @@ class Progress:
 
     def watch(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Pass the batches on, counting them and the time spent waiting for each."""
-        start, asked = self.last_step, time.perf_counter()
+        start, asked = self.last_step, self.waits.now()
         for count, batch in enumerate(batches):
-            self.waited += time.perf_counter() - asked
+            self.waits.spans.append((asked, self.waits.now()))
             yield batch
             if count == 0:  # The first step compiles. Left in, it would distort the time left for minutes.
                 self.bar.leave = False
@@ -47,7 +67,7 @@ class Progress:
                 self.bar = self._open_bar(start + 1)
             else:
                 self.bar.update(self.phase.batch_rows)
-            asked = time.perf_counter()
+            asked = self.waits.now()
 
     def report(self, step: int, totals: list[float]) -> None:
         """Log the epoch's mean losses so far, after `step` steps, and stop the run if they are not finite."""
@@ -64,14 +84,14 @@ class Progress:
             "loss": loss,
             "head_losses": head_losses,
             "images_per_second": (step - self.last_step) * self.phase.batch_rows / (now - self.last_time),
-            "data_wait_share": self.waited / (now - self.last_time),
+            "data_wait_share": self.waits.take_seconds() / (now - self.last_time),
         }
         for logger in self.loggers:
             logger.log(record)
         self.bar.set_postfix_str(
             f"epoch {epoch + 1}/{self.phase.epochs}, loss {loss:.3f}, data wait {record['data_wait_share']:.0%}", False
         )
-        self.last_step, self.last_time, self.waited = step, now, 0.0
+        self.last_step, self.last_time = step, now
 
     def close(self) -> None:
         self.bar.close()

@@ -33,7 +33,11 @@ class Trainer:
 
     def build_step(self, phase: Phase) -> Step:
         self.feed.augment(phase.augmentation)
-        (runtime, world), embedder, replaced = self.machine, self.feed.embedder, self.kernels.replaced
+        (runtime, world), embedder, replaced = (
+            self.machine,
+            self.feed.embedder,
+            self.kernels.replaced.get(phase.name, {}),
+        )
         if isinstance(embedder, Embedder):
             embedder.use(EncoderOps.on(runtime.backend, **replaced))
         ops = Ops.on(runtime.backend, **replaced)

@@ -1,6 +1,10 @@
 """Chooses between the Triton kernels and the plain torch versions."""
 
+import os
+import shutil
+import sysconfig
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
@@ -18,6 +22,18 @@ if HAS_TRITON:
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def missing_to_build(*compilers: str) -> str | None:
+    """What this machine lacks to build a Python extension with one of these compilers, as Triton and Inductor do."""
+    if not any(map(shutil.which, compilers)):
+        return f"a compiler ({' or '.join(compilers)})"
+    # Debian's own scheme names a folder under /usr/local that holds no headers.
+    folders = sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""
+    return None if any(Path(folder, "Python.h").exists() for folder in folders) else "Python.h (from python3-dev)"
+
+
+MISSING_FOR_LAUNCHER = missing_to_build(*([os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]))
+
+
 def triton_is_interpreted() -> bool:
     return HAS_TRITON and fused.INTERPRETED
 
@@ -26,8 +42,10 @@ def why_not_triton(device: torch.device) -> str | None:
     """The reason that the kernels cannot run on this device, if there is one."""
     if not HAS_TRITON:
         return "Triton is not installed"
-    if device.type == "cuda" or (device.type == "cpu" and fused.INTERPRETED):
+    if device.type in ("cuda", "cpu") and fused.INTERPRETED:
         return None
+    if device.type == "cuda":
+        return MISSING_FOR_LAUNCHER and f"Triton needs {MISSING_FOR_LAUNCHER} to build its launcher"
     return (
         f"the kernels need a CUDA device, not {device.type}; "
         "to interpret them on a CPU, set TRITON_INTERPRET=1 before Triton is first imported"
@@ -53,7 +71,7 @@ def select_for(backend: Backend, device: torch.device, has_float64: bool = False
     if backend == "torch":
         return plain
     if backend == "auto":
-        return fused if HAS_TRITON and device.type == "cuda" and not has_float64 else plain
+        return fused if device.type == "cuda" and not has_float64 and not why_not_triton(device) else plain
     if backend != "triton":
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
     if has_float64:

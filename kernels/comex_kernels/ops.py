@@ -7,14 +7,16 @@ The torch backend also takes float64 and then returns it.
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.nn.functional import pad
 
 from comex_kernels.backends import Backend, select
+from comex_kernels.plain.heads import widen
 from comex_kernels.race import run
 
 
 def sinkhorn(
     logits: Tensor,
-    epsilon: float = 0.05,
+    epsilon: float | Tensor = 0.05,
     iters: int = 3,
     *,
     prior: Tensor | None = None,
@@ -25,7 +27,8 @@ def sinkhorn(
 
     Starts from `exp(logits / epsilon)`, then `iters` times scales the columns to equal sums and the rows to sum 1.
     `prior` [..., K] holds non-negative weights, on any scale, for the column sums to follow instead.
-    A logit of -inf gets no mass, and a row or column that has no other is all zeros.
+    A logit of -inf gets no mass, and a row or column that has no other is all zeros. An `epsilon` that follows a
+    schedule can be a tensor of one number, which compiles once. It is never read, so one of 0 or less gives NaN.
 
     With a process `group`, the columns are balanced over the rows of all its ranks, and each rank gets its own rows
     back. All must call it, with equal arguments but for the rows, of which a rank may have any number or none.
@@ -37,6 +40,11 @@ def sinkhorn(
         masked_row = logits.new_full((*logits.shape[:-2], 1, logits.shape[-1]), -torch.inf)
         return sinkhorn(masked_row, epsilon, iters, prior=prior, group=group, backend=backend)[..., :0, :]
     implementation = select(backend, logits=logits, prior=prior)
+    if isinstance(epsilon, Tensor):
+        if epsilon.numel() != 1:
+            raise ValueError(f"epsilon must be one number, but its shape is {tuple(epsilon.shape)}")
+        epsilon = epsilon.detach().reshape(())
+        logits, epsilon = widen(logits.detach()) / torch.where(epsilon > 0, epsilon, torch.nan), 1.0
     _require_positive(epsilon=epsilon, iters=iters)
     if prior is not None:
         if prior.shape[-1:] != logits.shape[-1:]:
@@ -124,9 +132,16 @@ def swapped_cross_entropy(
     A base row's target is its entry of `labels` [Nb], below `Cb`. A novel row's is its entry of `targets`
     [H, T, Nn, K], over the last K columns. The first T <= V views give targets and every other view predicts them.
     Gradient flows to both logits and to `targets`. A logit of -inf masks its class, and costs nothing without a target.
+    `Nb` may be 0, and then so may `Cb`, which gives SwAV's and DINO's loss.
 
     Returns [H, V, Nb + Nn], scaled so that its mean is the mean over all pairs of views.
     """
+    if labels.shape == (0,) and _is_expert_layout(
+        *(own.shape for own in (base_logits, novel_logits, labels, targets)), num_base_classes
+    ):
+        tables = _with_a_labelled_row(base_logits, novel_logits, num_base_classes)
+        arguments = *tables, labels.new_zeros(1), targets, max(1, num_base_classes), temperature
+        return swapped_cross_entropy(*arguments, backend=backend)[..., 1:]
     implementation = select(backend, base_logits=base_logits, novel_logits=novel_logits, targets=targets)
     _require_positive(temperature=temperature, num_base_classes=num_base_classes)
     if labels.dtype not in (torch.int32, torch.int64):
@@ -139,8 +154,16 @@ def swapped_cross_entropy(
             f"with {num_base_classes} base classes, {shapes} are not two or more views of the class experts' "
             "or the batch experts' layout; see help(swapped_cross_entropy)"
         )
-    arguments = base_logits, novel_logits, labels, targets, num_base_classes, float(temperature)
-    return run(backend, implementation, "swapped_cross_entropy", *arguments)
+    tensors = base_logits, novel_logits, labels, targets
+    return run(backend, implementation, "swapped_cross_entropy", *tensors, num_base_classes, float(temperature))
+
+
+def _with_a_labelled_row(base: Tensor, novel: Tensor, num_base_classes: int) -> tuple[Tensor, Tensor]:
+    """A first row of zeros, because the backends need one. Without base classes, it gets one that no other row has."""
+    if not num_base_classes:
+        base = novel.new_full((*novel.shape[1:3], 1), -torch.inf)
+    shares_its_rows = base.shape[1] > 0
+    return pad(base, (0, 0, 1, 0)), pad(novel, (0, 0, int(shares_its_rows), 0))
 
 
 def _is_expert_layout(base: torch.Size, novel: torch.Size, labels: torch.Size, targets: torch.Size, cb: int) -> bool:
@@ -149,7 +172,7 @@ def _is_expert_layout(base: torch.Size, novel: torch.Size, labels: torch.Size, t
     (views, _, base_width), (nb,), (heads, target_views, nn, k) = base, labels, targets
     class_experts = base == (views, nb + nn, cb) and novel == (heads, views, nb + nn, k)
     batch_experts = base[1] == nb and cb <= base_width <= cb + k and novel == (heads, views, nn, cb + k)
-    return (class_experts or batch_experts) and nb > 0 and views >= max(2, target_views)
+    return (class_experts or batch_experts) and views >= max(2, target_views)
 
 
 def _broadcast(**matrices: Tensor) -> list[Tensor]:

@@ -98,7 +98,7 @@ def test_auto_keeps_the_faster_backend_and_records_the_times(faster, tmp_path, m
     monkeypatch.setattr(kernel_race, "_milliseconds", lambda *call: measure(*call) + 1e6 * (call[1] != faster))
     small = {"batch_size": 4, "num_heads": 1, "queue_size": 4, "train_per_class": 1, "epochs": 3}
     fused, plain = run(tmp_path / "auto", backend="auto", **small), run(tmp_path / "plain", **small)
-    times = described(fused)["kernel_milliseconds"]
+    times = described(fused)["kernel_milliseconds"]["discovery"]
     assert set(times) == {"colour_views", "cosine_logits", "sinkhorn", "queue_aggregate", "swapped_cross_entropy"}
     assert set(described(fused)["replaced_kernels"]) == (set() if faster == "triton" else set(times))
     assert max(taken[faster] for taken in times.values()) < 1e6

@@ -28,7 +28,8 @@ def name(request):
 
 def open_loader(folder, name, size=(40, 30), **settings):
     for row in ROWS:
-        photo(row, size).save(folder / f"{row}.{['jpg', 'png', 'webp'][row % 3]}")
+        # With its chroma at full size, a JPEG does not depend on how a decoder upsamples that.
+        photo(row, size).save(folder / f"{row}.{['jpg', 'png', 'webp'][row % 3]}", subsampling=0)
     config = preset("imagenet-mini", image_size=16, loader=name, device="cuda", **settings)
     images = index_folder(folder, folder / ".cache")
     return build_loader(images, config.preprocessing, config.execution, resolve(config.execution))

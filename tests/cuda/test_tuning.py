@@ -31,13 +31,13 @@ def ran(monkeypatch):
 
 @pytest.fixture
 def launch(ran, monkeypatch):
-    def launcher(candidate, tensor):
+    def launcher(candidate, tensor, out, wrong):
         ran.append(candidate)
-        tensor.fill_(candidate.programs)
+        out.fill_(2 if candidate != wrong else 3)
 
-    def launch(tensor):
+    def launch(tensor, wrong=None):
         ran.clear()
-        tuning.run_fastest(launcher, CANDIDATES, tensor)
+        tuning.run_fastest(launcher, CANDIDATES, tensor, tensor, wrong)
 
     monkeypatch.setattr(tuning, "INTERPRETED", False)
     return launch
@@ -49,6 +49,12 @@ def test_the_fastest_candidate_is_found_once_for_each_shape(launch, ran):
         launch(tensor)
         assert tensor.tolist() == [2] * size
         assert set(ran) == (set(CANDIDATES) if is_new else {CANDIDATES[1]})
+
+
+def test_a_candidate_that_disagrees_with_the_others_is_never_chosen(launch, ran):
+    with pytest.warns(UserWarning, match=r"only the candidates \[0, 2\]"):
+        launch(torch.zeros(2, device="cuda"), wrong=CANDIDATES[1])
+    assert ran[-1] == CANDIDATES[2]
 
 
 def test_a_capture_takes_the_first_candidate_and_leaves_the_choice_open(launch, ran):

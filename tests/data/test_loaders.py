@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 from sklearn.datasets import load_sample_images
 from torchvision.transforms.v2 import functional as vision
 
-from comex_fast import TrainingError, preset
+from comex_fast import InputError, TrainingError, preset
 from comex_fast.config import Preprocessing, Schedule
 from comex_fast.data.colour import Colour, pack_colours
 from comex_fast.data.crops import Crops, centre_crops, random_crops
@@ -122,17 +122,18 @@ def test_every_kind_of_file_shows_its_picture(open_loader, tmp_path):
 
 
 @pytest.mark.parametrize("damage", [b"", b"not a picture", "truncated", "deleted"])
-def test_a_file_damaged_after_indexing_is_listed_and_the_rest_load(open_loader, photographs, damage):
+def test_a_file_that_changes_after_indexing_stops_the_loader_until_it_is_back(open_loader, photographs, damage):
     loader, victim = open_loader(photographs), photographs / "2.jpg"
+    content = victim.read_bytes()
     if damage == "deleted":
         victim.unlink()
     else:
-        victim.write_bytes(victim.read_bytes()[:300] if damage == "truncated" else damage)
-    for _ in range(2):
-        (batch,) = loader.load(np.arange(4), whole(4))
-        assert loader.damaged == {2}
-        assert batch[0, 2].unique().tolist() == [128]
-        assert distance(batch[0, 3], read_picture(photographs / "3.jpg")) < 1
+        victim.write_bytes(content[:300] if damage == "truncated" else damage)
+    with pytest.raises(InputError, match=r"2\.jpg has gone or changed"):
+        loader.load(np.arange(4), whole(4))
+    victim.write_bytes(content)
+    (batch,) = loader.load(np.arange(4), whole(4))
+    assert not loader.damaged and distance(batch[0, 2], read_picture(victim)) < 1
 
 
 def test_kept_pictures_are_not_read_again_and_fit_the_budget(open_loader, photographs):
@@ -223,7 +224,8 @@ def test_only_the_file_that_a_decoder_fails_on_goes_to_pillow(batch_loader, phot
     assert (batch_loader.refused, batch_loader.damaged, counts) == ({2}, set(), [3])
 
 
-def test_a_file_that_is_corrupt_between_a_good_start_and_end_is_listed(batch_loader, photographs):
+def test_a_file_that_is_corrupt_between_a_good_start_and_end_is_listed(batch_loader, photographs, monkeypatch):
+    monkeypatch.setattr(type(batch_loader.images), "has_changed", lambda *_: False)  # As if it were indexed so.
     (photographs / "2.jpg").write_bytes(b"\xff\xd8" + bytes(500) + b"\xff\xd9")
     for _ in range(2):
         (batch,) = batch_loader.load(np.arange(4), whole(4))

@@ -7,6 +7,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from comex_fast import Discoverer
+from comex_fast.discovery.familiarity import Familiarity
 from comex_fast.discovery.settling import are_halves
 from helpers import blobs
 
@@ -76,10 +77,10 @@ def test_clutter_is_set_aside_and_scores_low():
     assert roc_auc_score(np.arange(70) < 40, scores) == 1
 
 
-def test_familiarity_is_the_share_of_own_images_that_a_threshold_rejects():
+def test_familiarity_is_the_share_of_new_images_that_a_threshold_rejects():
     features, y, _ = pile([500, 500, 500], [20, 20], dim=32)
     later = torch.from_numpy(pile([1000] * 3, [], dim=32, seed=2)[0])
-    scores = Discoverer().fit(features, y).familiarity_(later)
+    scores = Familiarity.fit(torch.from_numpy(features), y, Discoverer().fit_predict(features, y))(later)
     assert [float((scores < share).float().mean()) for share in (0.1, 0.5)] == pytest.approx([0.1, 0.5], abs=0.07)
 
 

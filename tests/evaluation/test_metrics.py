@@ -3,11 +3,11 @@ import pytest
 import torch
 
 from comex_fast import Config
-from comex_fast.data.task import UNKNOWN
 from comex_fast.encoders.encoder import Encoder
-from comex_fast.evaluation.metrics import matched, score, score_pile
+from comex_fast.evaluation.metrics import matched, score
+from comex_fast.evaluation.pile import under_one_match
 from comex_fast.evaluation.protocols import ProtocolAnswers
-from comex_fast.method.model import Model
+from comex_fast.method.model import ModelWithHeads
 from comex_fast.ops import Ops
 
 LABELS = np.array([0, 0, 1, 1, 2, 2, 3, 3, 3, 3])  # Two base classes, then two novel ones.
@@ -16,7 +16,7 @@ LABELS = np.array([0, 0, 1, 1, 2, 2, 3, 3, 3, 3])  # Two base classes, then two 
 def scored(*heads, head=0):
     answers = np.array(heads)
     test = ProtocolAnswers(answers, answers % 2, answers, answers, answers, answers)
-    return score(test.take(LABELS >= 2), LABELS[4:], test, LABELS, np.array([0, 0, 0, 1, 1, 1]), 2, head)
+    return score(test.take(LABELS >= 2), LABELS[4:], test, LABELS, 2, head)
 
 
 def test_clusters_match_classes_one_to_one():
@@ -24,7 +24,6 @@ def test_clusters_match_classes_one_to_one():
     metrics = scored([0, 0, 1, 1, 3, 3, 2, 2, 2, 3])
     assert metrics["task_agnostic"] == pytest.approx({"base": 100, "novel": 500 / 6, "all": 90})
     assert metrics["task_aware"] == pytest.approx({"novel_train": 500 / 6, "novel_test": 500 / 6, "base_test": 100})
-    assert metrics["kmeans"] == pytest.approx({"novel_train": 500 / 6})
 
 
 def test_a_novel_class_called_a_base_class_scores_only_the_official_way():
@@ -47,7 +46,7 @@ def test_each_protocol_scores_its_own_answers():
         return answers[None]
 
     test = ProtocolAnswers(missing(4), missing(0, 1), missing(3), missing(2, 2), missing(1), missing(0, 1))
-    metrics = score(test, LABELS, test, LABELS, LABELS, 2, 0)
+    metrics = score(test, LABELS, test, LABELS, 2, 0)
     assert metrics["task_aware"] == pytest.approx({"base_test": 0, "novel_train": 500 / 6, "novel_test": 500 / 6})
     assert metrics["task_agnostic"] == {"base": 25, "novel": 100, "all": 70}
     assert metrics["task_agnostic_uncalibrated"] == pytest.approx({"base": 50, "novel": 400 / 6, "all": 60})
@@ -57,7 +56,7 @@ def test_each_protocol_scores_its_own_answers():
 def small_model(**settings):
     config = Config().with_settings(num_base_classes=3, num_novel_classes=4, hidden_dim=8, proj_dim=4, **settings)
     torch.manual_seed(0)
-    return Model(Encoder(torch.nn.Identity(), 6, config.preprocessing), config), config
+    return ModelWithHeads(Encoder(torch.nn.Identity(), 6, config.preprocessing), config), config
 
 
 def test_the_head_with_the_lowest_loss_is_reported_beside_the_mean():
@@ -82,15 +81,13 @@ def test_each_protocol_sums_its_own_experts():
     for actual, expected in [
         (answers.as_base, base),
         (answers.as_novel, novel),
-        (answers.agnostic, torch.cat([base_class, novel_class], 1) + base_batch + novel_batch),
+        (answers.summed, torch.cat([base_class, novel_class], 1) + base_batch + novel_batch),
         (answers.official_if_base, torch.cat([base, novel_class], 1) + base_batch + novel_batch),
         (answers.official_if_novel, torch.cat([base_class, novel], 1) + base_batch + novel_batch),
     ]:
         assert actual[2].tolist() == expected.argmax(1).tolist()
 
 
-def test_old_and_new_share_one_match_and_images_without_a_label_are_left_out():
-    labels = np.array([0, 0, 1, 1, 1, 2, UNKNOWN])  # One base class.
-    metrics = score_pile(np.array([0, 0, 0, 0, 0, 1, 1]), np.eye(3)[labels], labels, num_base=1, seed=0)
-    assert metrics["unlabelled"] == pytest.approx({"all": 400 / 6, "old": 0, "new": 100})
-    assert metrics["unlabelled_kmeans"] == {"all": 100, "old": 100, "new": 100}
+def test_old_and_new_share_one_match():
+    scores = under_one_match(np.array([0, 0, 0, 0, 0, 1]), np.array([0, 0, 1, 1, 1, 2]), num_base=1)
+    assert scores == pytest.approx({"all": 400 / 6, "old": 0, "new": 100})

@@ -20,7 +20,7 @@ def test_the_readout_is_logistic_regression_on_unit_features():
 
 
 def test_a_large_data_set_is_sampled_in_proportion():
-    base, novel = choose_images(1_130_000, 39_000, 0)
+    base, novel = choose_images(1_130_000, 39_000, 0, None)
     assert (len(base) + len(novel), novel.max() < 39_000) == (100_000, True)
     assert len(novel) == pytest.approx(3336, rel=0.05)
 

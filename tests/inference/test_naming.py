@@ -7,7 +7,7 @@ import pytest
 import comex_fast
 from comex_fast import InputError
 from comex_fast.cli import main
-from comex_fast.inference.naming import Naming
+from comex_fast.inference.naming import Classes
 from helpers import KNOWN, photo, read_rows, scene
 
 
@@ -45,17 +45,18 @@ def test_one_name_merges_clusters_and_adds_their_probabilities(run):
 def test_mistakes_in_names(rows, words, tmp_path):
     (tmp_path / "names.csv").write_text(f"cluster,name\n{rows}\n")
     with pytest.raises(InputError, match=words):
-        Naming.read(tmp_path / "names.csv", ["cat"], 2)
+        Classes(["cat"], 2).read_names(tmp_path / "names.csv")
 
 
-def test_a_base_class_named_like_a_cluster_stays_apart(tmp_path):
-    assert Naming.read(tmp_path / "none.csv", ["novel-0"], 2).labels == ["novel-0", "novel-1", "novel-2"]
+def test_a_base_class_named_like_a_cluster_stays_apart():
+    assert Classes(["novel-0"], 2).own_names == ["novel-0", "novel-1", "novel-2"]
 
 
 def test_answers_below_the_threshold_are_rejected(album, tmp_path):
     scene("large", 999).save(tmp_path / "clear.png")
     photo(0).convert("L").save(tmp_path / "strange.png")
     command = ["predict", str(album / "run"), str(tmp_path), "--out", str(tmp_path / "out.csv")]
+    command += ["--reject-unfamiliar", "0"]
     assert main(command) == 0
     clear, strange = read_rows(tmp_path / "out.csv")
     threshold = (float(clear["confidence"]) + float(strange["confidence"])) / 2

@@ -31,7 +31,6 @@ from comex_kernels import backends, cosine_logits, queue_aggregate, sinkhorn
 from comex_kernels.fused import tuning
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-MOST_CANDIDATES = 4
 
 
 def autocast(dtype):
@@ -143,7 +142,7 @@ def main(architecture, workloads):
     triton.JITFunction.__getitem__ = lambda kernel, grid: partial(build, kernel, grid)
     for workload in workloads:
         name, precision, *every = workload.split(":")
-        for candidate in range(MOST_CANDIDATES if every else 1):
+        for candidate in range(tuning.MOST_CANDIDATES if every else 1):
             with tuning.pinned(candidate):
                 run(name, DTYPES[precision])
             for kernel, programs, compiled in built.values():

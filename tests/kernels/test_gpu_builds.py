@@ -68,3 +68,12 @@ def test_the_encoders_kernels(architecture):
     half = "fp16" if architecture == 75 else "bf16"
     builds = build(architecture, [f"encoder-imagenet-a:{half}", "encoder-cifar10:fp32"])
     assert len({build["kernel"] for build in builds}) == ENCODER_KERNELS
+    if architecture == 90:  # Six programs of 128 threads share 65,536 registers, which are given out in eights.
+        assert (
+            max(
+                build["registers"]
+                for build in builds
+                if build["kernel"].startswith("channel_sums") and build["programs"] > 132
+            )
+            <= 80
+        )

@@ -4,14 +4,16 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from comex_kernels import cosine_logits, queue_aggregate, sinkhorn, swapped_cross_entropy
 from helpers import needs_triton
-from kernel_cases import DTYPES, assert_close
+from kernel_cases import DTYPES, aggregate64, assert_close, cosine64, distributions, unit_rows
 
 x = torch.ones
+OPS_AND_REFERENCES = {"queue_aggregate": (queue_aggregate, aggregate64), "cosine_logits": (cosine_logits, cosine64)}
 LABELS = torch.zeros(2, dtype=torch.long)
 
 
@@ -76,6 +78,22 @@ NAMES = list(arguments("cpu"))
 def test_opcheck(name, dtype, device):
     results = torch.library.opcheck(getattr(torch.ops.comex, name).default, arguments(device, dtype)[name])
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["queue_aggregate", "cosine_logits"])
+def test_gradients_stay_exact_in_a_caller_s_compiled_autocast_step(name, compiler, backend, device):
+    rng, (op, reference) = np.random.default_rng(0), OPS_AND_REFERENCES[name]
+    inputs = [unit_rows(rng, 2, 40, 32), unit_rows(rng, 2, 50, 32), distributions(rng, 2, 50, 7)]
+    inputs = [own.float().to(device) for own in inputs[: 3 if name == "queue_aggregate" else 2]]
+    leaves = [own.requires_grad_() for own in inputs[: 1 if name == "queue_aggregate" else 2]]
+    torch.compiler.reset()
+    with torch.autocast(device.type, torch.bfloat16):
+        out = torch.compile(op, backend=compiler, fullgraph=True)(*inputs, backend=backend)
+    weights = torch.randn_like(out)
+    expected = torch.autograd.grad(reference(*inputs), leaves, weights.double())
+    for gradient, exact in zip(torch.autograd.grad(out, leaves, weights), expected, strict=True):
+        assert_close(gradient, exact)
 
 
 @needs_triton

@@ -116,6 +116,24 @@ def test_masked_logits_get_no_mass(backend, device):
     assert_close(sinkhorn(logits, iters=5, backend=backend), expected)
 
 
+@pytest.mark.parametrize("reach", [1.0, 1.25, 1.3, 5.0])
+@pytest.mark.parametrize("shape", [(2**14, 16), (16, 2**14), (3, 300, 300)])
+def test_a_large_problem_is_as_exact_with_its_shifts_left_out(shape, reach):
+    logits = torch.from_numpy(np.random.default_rng(0).uniform(0.6, 1, shape) * reach).float()
+    logits[..., 0, :-1] = logits[..., 1:, -1] = -reach
+    assert_close(sinkhorn(logits, backend="torch"), sinkhorn64(logits))
+
+
+def test_a_tensor_for_epsilon_compiles_once(backend, device):
+    logits, graphs = torch.rand(20, 5, device=device), []
+    torch.compiler.reset()
+    compiled = torch.compile(sinkhorn, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for epsilon in 0.04, 0.07:
+        plan = compiled(logits, torch.tensor(epsilon, device=device), backend=backend)
+        assert_close(plan, sinkhorn64(logits, epsilon))
+    assert len(graphs) == 1 and sinkhorn(logits, torch.tensor(-1.0), backend=backend).isnan().all()
+
+
 def test_a_nan_is_not_hidden(backend, device):
     logits = torch.rand(20, 5, device=device)
     logits[3, 2] = torch.nan

@@ -14,6 +14,7 @@ from kernel_cases import (
     laid_out,
     pick,
     sizes,
+    unit_rows,
 )
 
 
@@ -89,3 +90,17 @@ def test_the_kernel_marks_a_label_that_is_no_base_class(device):
     base, novel, targets = (torch.rand(shape, device=device) for shape in [(2, 4, 3), (1, 2, 4, 2), (1, 2, 1, 2)])
     losses = swapped_cross_entropy(base, novel, torch.tensor([-1, 2, 3], device=device), targets, 3, backend="triton")
     assert losses[0, 0].isnan().tolist() == [True, False, True, False]
+
+
+@pytest.mark.parametrize(("base_shape", "width"), [((2, 7, 3), 5), ((2, 0, 3), 8), ((2, 7, 0), 5)])
+def test_no_row_needs_a_label(base_shape, width, backend, device):
+    rng, labels = np.random.default_rng(0), torch.zeros(0, dtype=torch.long, device=device)
+    base = torch.from_numpy(rng.uniform(-1, 1, base_shape)).float().to(device)
+    inputs = [own.float().to(device) for own in (unit_rows(rng, 2, 2, 7, width), distributions(rng, 2, 2, 7, 5))]
+    assert_same_with_gradients(
+        rng,
+        lambda novel, targets: swapped_cross_entropy(base, novel, labels, targets, base_shape[2], backend=backend),
+        lambda novel, targets: cross_entropy64(base.double(), novel, labels, targets, base_shape[2]),
+        inputs,
+        torch.float32,
+    )

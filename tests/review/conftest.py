@@ -1,8 +1,11 @@
 import os
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from safetensors.torch import load_file, save_file
+
+from page_driver import Tab, serving
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -14,6 +17,22 @@ def browser():
         pytest.skip("Chromium is not on PATH")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture
+def opened(browser):
+    """Each use starts a server afresh, so a second one shows what survives a restart."""
+    pytest.importorskip("flask")
+
+    @contextmanager
+    def opening(run):
+        with serving(run) as address:
+            tab = Tab(browser, address)
+            yield tab
+            tab.page.close()
+        assert tab.faults == []
+
+    return opening
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import re
 import subprocess
 import threading
 from collections import Counter
-from contextlib import contextmanager
 from urllib.request import urlopen
 
 import pytest
@@ -14,76 +13,21 @@ from comex_fast.review.views import photo_id
 from helpers import KNOWN, PROGRAM, album_config, correct, labels_of, photos_of, read_rows
 
 pytest.importorskip("flask")
-from werkzeug.serving import make_server
-
 from comex_fast.jobs.refine import refine
 from comex_fast.review.server import create_app
+from page_driver import Tab, by_mouse, serving
 
 START = {"novel-0": 70, "novel-1": 30, "novel-2": 15, KNOWN[0]: 8, "café": 8, "=bee": 0}
 
 
-def app_for(run):
-    return create_app(comex_fast.open_review(run), lambda progress: refine(run, progress=progress))
-
-
-class Tab:
-    def __init__(self, browser, address):
-        self.page, self.address, self.faults = browser.new_page(), address, []
-        self.page.on("request", lambda sent: sent.url.startswith(address) or self.faults.append(sent.url))
-        self.page.on("dialog", lambda dialog: self.faults.append(dialog.message) or dialog.dismiss())
-        self.page.on("pageerror", lambda error: self.faults.append(error))
-        self.page.goto(address)
-        self.settle()
-
-    def settle(self):
-        self.page.wait_for_selector("body[aria-busy=false]")
-
-    def press(self, *keys):
-        for key in keys:
-            self.page.keyboard.press(key)
-            self.settle()
-
-    def type(self, text):
-        self.page.keyboard.type(text)
-        self.press("Enter")
-
-    def click(self, selector, **options):
-        self.page.locator(selector).first.click(**options)
-        self.settle()
-
-    def text(self, selector):
-        return self.page.locator(selector).inner_text()
-
-    def sizes(self):
-        names, sizes = (self.page.locator(f"#classes {part}").all_inner_texts() for part in ("bdi", "span"))
-        return dict(zip(names, map(int, sizes), strict=True))
-
-
 @pytest.fixture
-def opened(browser):
-    """Each use starts a server afresh, so a second one shows what survives a restart."""
-
-    @contextmanager
-    def opening(run):
-        server = make_server("127.0.0.1", 0, app_for(run), threaded=True)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        tab = Tab(browser, f"http://127.0.0.1:{server.server_port}/")
-        yield tab
-        tab.page.close()
-        server.shutdown()
-        assert tab.faults == []
-
-    return opening
+def client(run):
+    app = create_app(comex_fast.open_review(run), lambda progress: refine(run), lambda folder: 0, "secret")
+    return app.test_client()
 
 
 def without(*names):
     return {name: size for name, size in START.items() if name not in names}
-
-
-def by_mouse(tab, button, text):
-    tab.click(button)
-    tab.page.fill("#typed", text)
-    tab.click("#prompt .main")
 
 
 def select_three(tab):
@@ -156,22 +100,21 @@ def test_two_parts_of_one_class_are_asked_about_once(opened, album, dinov2, tmp_
     assert pair not in [question.labels for question in comex_fast.questions(run)]
 
 
-def test_the_bar_shows_while_refining_and_a_failure_is_told(browser, run):
+def test_the_bar_shows_while_refining_and_a_failure_is_told(browser, run, monkeypatch):
     release = threading.Event()
 
-    def failing(progress):
+    def failing(path, progress):
         progress(0.5, "Halfway")
         release.wait(30)
         raise OSError("the disk is full")
 
-    server = make_server("127.0.0.1", 0, create_app(comex_fast.open_review(run), failing), threaded=True)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    tab = Tab(browser, f"http://127.0.0.1:{server.server_port}/")
-    tab.press("r")
-    tab.page.wait_for_selector("#progress[value='0.5']")
-    release.set()
-    assert tab.page.wait_for_selector("#error").inner_text() == "the disk is full"
-    server.shutdown()
+    monkeypatch.setattr("comex_fast.jobs.refine.refine", failing)
+    with serving(run) as address:
+        tab = Tab(browser, address)
+        tab.press("r")
+        tab.page.wait_for_selector("#progress[value='0.5']")
+        release.set()
+        assert tab.page.wait_for_selector("#error").inner_text() == "the disk is full"
 
 
 def test_a_photo_is_enlarged_and_its_name_stays_text(opened, run):
@@ -196,40 +139,52 @@ def test_a_stale_tab_loses_nothing_of_another_s_or_of_its_own(opened, browser, r
         assert second.sizes() == without("novel-0") | {"heron": 70, "novel-1": 29, "(discard)": 1}
 
 
-def test_answers_that_a_spreadsheet_saved_over_come_back(opened, run):
+@pytest.mark.parametrize(("button", "discarded"), [("#restore", 2), ("#accept", 1)])
+def test_an_old_copy_of_a_file_takes_no_answer_back_unless_the_user_says_so(opened, run, button, discarded):
     with opened(run) as tab:
-        tab.press("ArrowRight", "d")
-        correct(run, (photos_of(run, "small")[0], "heron"), ("/nowhere.jpg", "heron"))
+        tab.press("ArrowRight", "Delete")
+        old = [tuple(row.values()) for row in read_rows(run / "corrections.csv")]
+        tab.press("ArrowRight", "Delete")
+        correct(run, *old, (photos_of(run, "small")[0], "heron"), ("/nowhere.jpg", "heron"))
         tab.page.reload()
         tab.settle()
-        assert "line 3: /nowhere.jpg" in tab.text("#problems") and "1 answer" in tab.text("#removed")
-        tab.click("#restore")
-        assert tab.sizes() == without("novel-2") | {"heron": 15, "novel-0": 69, "(discard)": 1}
-        assert len(read_rows(run / "corrections.csv")) == 3 and not tab.page.is_visible("#removed")
+        assert "line 4: /nowhere.jpg" in tab.text("#problems") and "1 answer" in tab.text("#removed")
+        assert tab.sizes()["(discard)"] == 2
+        tab.click(button)
+        assert tab.sizes() == without("novel-2") | {"heron": 15, "novel-0": 70 - discarded, "(discard)": discarded}
+        assert len(read_rows(run / "corrections.csv")) == 2 + discarded and not tab.page.is_visible("#removed")
 
 
-def test_the_server_refuses_other_hosts_origins_and_files(run):
-    client, own = app_for(run).test_client(), photo_id(photos_of(run, "small")[0])
+def test_the_server_refuses_other_hosts_origins_and_files(run, client):
+    own = photo_id(photos_of(run, "small")[0])
     discard = {"json": {"photos": [own], "label": "(discard)"}}
-    assert client.get(f"/photo/small/{own}").mimetype == "image/jpeg"
+    assert client.get(f"/secret/photo/small/{own}").mimetype == "image/jpeg"
     refused = [
-        client.get("/api/overview", headers={"Host": "rebound.example"}),
-        client.get(f"/photo/small/{own}", headers={"Sec-Fetch-Site": "cross-site"}),
-        client.post("/api/move", headers={"Origin": "http://localhost:1"}, **discard),
-        client.post("/api/move", headers={"Origin": "null"}, **discard),
-        client.post("/api/undo", data="{}"),
-        client.post("/api/move", json={"photos": 3}),
-        client.get(f"/photo/small/{photo_id(str(run / 'config.json'))}"),
-        client.get("/static/../server.py"),
+        client.get("/secret/api/overview", headers={"Host": "rebound.example"}),
+        client.get(f"/secret/photo/small/{own}", headers={"Sec-Fetch-Site": "cross-site"}),
+        client.post("/secret/api/move", headers={"Origin": "http://localhost:1"}, **discard),
+        client.post("/secret/api/move", headers={"Origin": "null"}, **discard),
+        client.post("/secret/api/undo", data="{}"),
+        client.post("/secret/api/move", json={"photos": 3}),
+        client.get(f"/secret/photo/small/{photo_id(str(run / 'config.json'))}"),
+        client.get("/secret/static/../server.py"),
     ]
     assert [response.status_code for response in refused] == [400, 403, 403, 403, 415, 400, 404, 404]
     assert not (run / "corrections.csv").exists()
 
 
-def test_the_command_serves_on_loopback(run):
+@pytest.mark.parametrize("start", ["", "/secre", "/secrets"])
+def test_nothing_is_served_without_the_secret(run, client, start):
+    own = photo_id(photos_of(run, "small")[0])
+    refused = [client.get(start + route) for route in ("/", "/api/overview", f"/photo/small/{own}")]
+    refused += [client.post(f"{start}/api/move", json={"photos": [own], "label": "(discard)"})]
+    assert {response.status_code for response in refused} == {403} and not (run / "corrections.csv").exists()
+
+
+def test_the_command_serves_on_loopback_at_an_address_with_a_secret(run):
     with subprocess.Popen([*PROGRAM, "review", run, "--no-browser"], stdout=subprocess.PIPE, text=True) as server:
         try:
-            address = re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
+            address = re.search(r"http://127\.0\.0\.1:\d+/[\w-]{32}/", server.stdout.readline())[0]
             assert b"comex-fast review" in urlopen(address).read()
         finally:
             server.kill()

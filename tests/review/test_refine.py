@@ -141,7 +141,7 @@ def test_added_photos_join_old_classes_or_form_new_ones(run, tmp_path, encoded):
     before, new = labels_of(run), tmp_path / "new"
     for seed, (name, colour) in enumerate([("more", "yellow")] * 6 + [("dark", "black")] * 20):
         (new / name).mkdir(parents=True, exist_ok=True)
-        Image.blend(Image.new("RGB", (24, 24), colour), photo(9000 + seed, (24, 24)), 0.25).save(
+        Image.blend(Image.new("RGB", (24, 24), colour), photo(8000 + seed, (24, 24)), 0.25).save(
             new / f"{name}/{seed}.png"
         )
     (new / "broken.jpg").write_bytes(b"no")

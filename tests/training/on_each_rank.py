@@ -24,7 +24,7 @@ def without_batch_norm(preprocessing):
 
 
 def main(out):
-    config = tiny(out, noise=0.0, jitter_prob=0.5, base_lr=0.02, epochs=1)
+    config = tiny(out, noise=0.0, jitter_prob=0.5, base_lr=0.02, epochs=1, calibrate=False)
     with patch.dict(from_scratch.FROM_SCRATCH, convnet=without_batch_norm):
         comex_fast.train(config)
         with trainer_for(config) as (trainer, _):

@@ -60,6 +60,33 @@ def test_muon_undoes_the_loss_scale_and_skips_an_overflow():
     assert plain.norm() == pytest.approx(2, abs=0.2)
 
 
+def test_weights_of_one_shape_move_together_as_they_would_alone():
+    torch.manual_seed(0)
+    starts = [torch.randn(shape) for shape in [(4, 5, 3, 3), (6, 4, 1, 1), (4, 5, 3, 3)]]
+
+    def trained(starts):
+        weights = [nn.Parameter(start.clone()) for start in starts]
+        sum((weight**3).sum() for weight in weights).backward()
+        Muon(weights, torch.tensor(0.1), nullcontext).step()
+        return weights
+
+    torch.testing.assert_close(trained(starts), [trained([start])[0] for start in starts])
+
+
+def test_stored_targets_are_balanced_and_resume_to_the_same_bits(tmp_path, monkeypatch):
+    settings = FAST | {"target_epochs": 2, "epochs": 4, "views": 1, "queue_size": 0, "base_share": 0.375}
+    metrics = comex_fast.train(tiny(tmp_path / "whole", **settings))
+    sizes = load_file(tmp_path / "whole/first-clusters.safetensors")["clusters"].bincount()
+    assert len(sizes) == 5 and sizes.min() > 16 / 2
+    assert metrics["before_discovery"]["novel_train"] >= metrics["kmeans"]["novel_train"]
+    for steps in 5, 5:  # In the first round of targets, and at its very end.
+        with monkeypatch.context() as patch, pytest.raises(Stopped):
+            stop_at(patch, steps)
+            comex_fast.train(tiny(tmp_path / "parts", **settings))
+    comex_fast.train(tiny(tmp_path / "parts", **settings))
+    assert_same_weights(tmp_path / "whole", tmp_path / "parts")
+
+
 def test_whitened_patches_are_uncorrelated():
     noise = torch.randn(200, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     images, layer = noise.cumsum(2).cumsum(3), PatchWhitening(16)

@@ -9,10 +9,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import comex_kernels
 from comex_fast import InputError, preset
-from comex_fast.training import cuda_graph
+from comex_fast.training import cuda_graph, kernel_check
 from comex_fast.training.kernel_choice import choose_encoder_kernels, choose_objective_kernels
 from comex_fast.training.phases import plan_discovery, plan_pretraining
+from comex_fast.training.step import Step
 from helpers import needs_triton, tiny, trainer_for
+from kernel_cases import assert_close, cosine64
 from op_counter import OpCounter
 
 EVERY_COLOUR = dict.fromkeys(["jitter_prob", "grey_prob", "blur_prob", "solarise_prob", "equalise_prob"], 0.5)
@@ -24,6 +26,7 @@ def exact_convolutions(monkeypatch):
     """By default cuDNN rounds float32 to TF32 and may sum in any order."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(kernel_check, "_can_spoil", lambda _: False)  # Another process would not see a planted fault.
 
 
 def losses(config, steps=4, phase=1, prepare=lambda step: None, rate=0.01):
@@ -59,6 +62,30 @@ def test_the_step_is_one_graph_that_is_compiled_once(phase, backend, device, tmp
 def test_inductor_gives_the_eager_losses(device, tmp_path):
     config = tiny(tmp_path, **SMALLEST, device=device.type, cuda_graph=False)
     assert losses(config.with_settings(compile=True)) == pytest.approx(losses(config), rel=1e-3)
+
+
+def test_the_compiled_step_s_gradients_are_as_exact_as_the_eager_one_s(device, tmp_path):
+    """The experts' logits and losses are float32 under autocast. A caller's own float32 product stays so too."""
+    config = tiny(tmp_path, **SMALLEST, device=device.type, precision="bf16", cuda_graph=False)
+
+    class Embedder(torch.nn.Module):
+        def forward(self, inputs):
+            with torch.autocast(device.type, enabled=False):
+                return inputs @ self.weight
+
+    with trainer_for(config.with_settings(compile=True)) as (trainer, task):
+        objective = trainer.build_step(plan_pretraining(task, config, 1)).learner.objective
+        embedder, prototypes = Embedder(), objective.experts.base_class
+        embedder.weight = weight = torch.nn.Parameter(torch.randn(9, prototypes.shape[1], device=device))
+        labels, inputs = torch.arange(5, device=device), torch.randn(2, 5, 9, device=device)
+        step = Step(embedder, objective, *trainer.machine, momentum=0.9, weight_decay=0.0)
+        step([labels, inputs])
+    # At a rate of 0 the weights stay, and the first momenta are the gradients.
+    exact = [own.detach().double().requires_grad_() for own in (weight, prototypes)]
+    logits = cosine64(inputs.double() @ exact[0], exact[1]).flatten(0, 1) / config.objective.temperature
+    gradients = torch.autograd.grad(torch.nn.functional.cross_entropy(logits, labels.repeat(2)), exact)
+    for actual, expected in zip(step.momenta, gradients, strict=True):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -163,7 +190,7 @@ def test_a_faulty_kernel_is_replaced_under_auto_and_refused_under_triton(fault, 
     with trainer_for(config) as (trainer, task):
         trainer, phase = as_on_a_gpu(trainer), plan_discovery(task, config, 1)
         kernels = choose_objective_kernels(trainer.model, phase, config, trainer.machine)
-        assert kernels.replaced == {"queue_aggregate": "torch"}
+        assert kernels.replaced == {"discovery": {"queue_aggregate": "torch"}}
         assert "The queue_aggregate kernel" in caplog.text
         ops = replace(trainer, kernels=kernels).build_step(phase).learner.objective.ops
         assert (ops.queue_aggregate.keywords, ops.sinkhorn.keywords) == ({"backend": "torch"}, {"backend": "triton"})
@@ -180,10 +207,10 @@ def test_a_faulty_kernel_of_the_encoder_is_replaced(device, tmp_path, monkeypatc
     monkeypatch.setattr("comex_fast.training.kernel_choice.race", lambda *_: {})
     with trainer_for(config) as (trainer, task):
         trainer, phase = as_on_a_gpu(trainer), plan_discovery(task, config, 1)
-        kernels = choose_encoder_kernels(trainer.model, phase, config, trainer.machine)
+        kernels = choose_encoder_kernels(trainer.model, [phase], config, trainer.machine)
         replace(trainer, kernels=kernels).build_step(phase)
         ops = trainer.model.encoder.network.ops
-    assert kernels.replaced == {"norm_relu": "torch"}
+    assert kernels.replaced == {"discovery": {"norm_relu": "torch"}}
     assert (ops.norm_relu.keywords, ops.norm_add_relu.keywords) == ({"backend": "torch"}, {"backend": "triton"})
 
 

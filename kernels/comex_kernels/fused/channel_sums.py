@@ -1,6 +1,6 @@
 """The two reductions of batch norm: the statistics going forward, and the gradient's sums going back.
 
-A channels-last activation is a matrix of M pixels by C channels. About a thousand programs each sum a run of its rows,
+A channels-last activation is a matrix of M pixels by C channels. About 800 programs each sum a run of its rows,
 and a second launch adds their parts in a fixed order, so results are deterministic.
 """
 
@@ -18,8 +18,8 @@ from comex_kernels.fused.launch import block, buffer, launch
 MEAN, VARIANCE, SCALE, SHIFT = (tl.constexpr(row) for row in range(4))
 # The rows of `slopes` [2, C]. The gradient of x is `scale * grad + slope * x + intercept`.
 SLOPE, INTERCEPT = (tl.constexpr(row) for row in range(2))
-# A whole number of waves on an H100's 132 multiprocessors.
-_PROGRAMS = 8 * 132
+# One wave on an H100's 132 multiprocessors, each of which has the registers for six of these programs.
+_PROGRAMS = 6 * 132
 _PARTS_AT_ONCE = tl.constexpr(256)
 _FINAL_CHANNELS = tl.constexpr(8)
 
@@ -131,6 +131,10 @@ def _grad_sums_kernel(
     _store_row(parts, PARTS + part, channels, tl.sum(products, 0, keep_dims=True), C)
 
 
+# Batch norm is y = scale * (x - mean) + bias, with scale = weight / sqrt(spread), over M pixels. With g as the gradient
+# that passes the ReLU, T = sum(g) and P = sum(g * (x - mean)),
+#     d bias = T,    d weight = P / sqrt(spread),    dx = scale * (g - T / M - (x - mean) * P / (M * spread))
+# So beside scale * g, dx is a line in x. The backward kernels of `norm` and `norm_pool` apply it.
 @triton.jit
 def _slopes_kernel(
     parts: tl.tensor, statistics: tl.tensor, weight_grad: tl.tensor, bias_grad: tl.tensor, slopes: tl.tensor,

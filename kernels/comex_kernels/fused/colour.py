@@ -13,7 +13,7 @@ from torch import Tensor
 
 from comex_kernels import colour_rows
 from comex_kernels.fused import colour_steps as steps
-from comex_kernels.fused.launch import block, buffer, launch
+from comex_kernels.fused.launch import STREAMING_REGISTERS, block, buffer, launch
 
 COLUMNS = tl.constexpr(colour_rows.COLUMNS)
 JITTER = tl.constexpr(colour_rows.JITTER)
@@ -139,7 +139,7 @@ def forward(
         _colour_kernel, count, crops, crops.stride(0), crops.stride()[1:], colours.contiguous(),
         None if grain is None else grain.contiguous(), planes, half_blurred, out,
         tuple(mean), tuple(1 / spread for spread in std), height, width, *allowed,
-        BLOCK=block(height * width, 512, least=256), num_warps=8,
+        BLOCK=block(height * width, 512, least=256), num_warps=8, maxnreg=STREAMING_REGISTERS,
     )  # fmt: skip
     return out
 

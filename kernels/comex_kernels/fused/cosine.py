@@ -42,6 +42,9 @@ def _forward_kernel(
     tl.store(norms + head * N + rows, norm, mask=(rows < N) & (tile % tl.cdiv(C, WIDE) == 0))
 
 
+# The logits are y = x W^T / |x|. With g as their gradient, and d|x| / dx = x / |x|,
+#     dx = (g W - x (g . y) / |x|) / |x|
+#     dW = the sum over rows of g^T x / |x|
 @triton.jit
 def _feats_grad(
     program: int, grad: tl.tensor, grad_strides: tl.tuple, feats: tl.tensor, feat_strides: tl.tuple,

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from comex_kernels.fused import tiles
-from comex_kernels.fused.launch import block, buffer, launch
+from comex_kernels.fused.launch import STREAMING_REGISTERS, block, buffer, launch
 
 
 @triton.jit
@@ -106,5 +106,16 @@ def resized_crops(pictures: Sequence[Tensor] | Tensor, boxes: np.ndarray, size: 
     crops = buffer(regions, views, count, size, size, 3, dtype=torch.uint8)
     block_y, block_x = block(size, 16, least=1), block(size, 32, least=1)
     programs = views * count * triton.cdiv(size, block_y) * triton.cdiv(size, block_x)
-    launch(_crop_kernel, programs, regions, crops, size, interpolation == "bicubic", block_y, block_x, num_warps=4)
+    launch(
+        _crop_kernel,
+        programs,
+        regions,
+        crops,
+        size,
+        interpolation == "bicubic",
+        block_y,
+        block_x,
+        num_warps=4,
+        maxnreg=STREAMING_REGISTERS,
+    )
     return crops.movedim(-1, 2)

@@ -100,6 +100,10 @@ def _forward_kernel(
     tl.store(masses + table * N + rows, mass, mask=rows < N)
 
 
+# A row's loss in view v is c (m_v lse(z_v) - w_v . z_v), where z = scale * logits, c is the pair's weight, w_v is the
+# sum of the other views' targets, and m_v is the sum of w_v. With g_v as that loss's gradient,
+#     d logits_v  = g_v c scale (m_v softmax(z_v) - w_v)
+#     d targets_u = the sum, over the views v other than u, of g_v c (lse(z_v) - z_v)
 @triton.jit
 def _backward_kernel(
     base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,

@@ -9,17 +9,19 @@ from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _REGISTERS = 65_536
+STREAMING_REGISTERS = 64
+"""For a kernel that waits for memory. Twice as many of its threads then fit on a multiprocessor as with 128."""
 
 
 def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument, whichever device is current.
 
     Grids have one axis, because CUDA limits the other two to 65,535 programs. Without `maxnreg`, ptxas spills
-    registers to fit more programs on a multiprocessor, so each thread is allowed all that one program can have.
+    registers to fit more programs on a multiprocessor, so by default a thread may have all that one program can.
     """
-    registers = min(255, _REGISTERS // (32 * options.get("num_warps", 4)))
+    options.setdefault("maxnreg", min(255, _REGISTERS // (32 * options.get("num_warps", 4))))
     with torch.cuda.device_of(args[0]):
-        kernel[(programs,)](*args, **options, maxnreg=registers)
+        kernel[(programs,)](*args, **options)
 
 
 def cdiv(size: int, step: int) -> int:

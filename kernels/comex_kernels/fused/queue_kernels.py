@@ -140,6 +140,8 @@ def merge_kernel(
             tiles.store(out, problem, rows, cols, N, K, sharpened)
 
 
+# The result is o = softmax(power * log(m)), of the mixture m = alpha t + (1 - alpha) n. With g as its gradient,
+#     dn = (g - g . o) * o / m * power * (1 - alpha)
 @triton.jit
 def unsharpen_kernel(
     grad: tl.tensor, grad_strides: tl.tuple, targets: tl.tensor, target_strides: tl.tuple, ready: tl.tensor,
@@ -168,6 +170,9 @@ def unsharpen_kernel(
         tiles.store(neighbours_grad, problem, rows, cols, N, K, g)
 
 
+# The neighbours' targets are n = p V, with p = softmax(scale * f K^T). With g as their gradient, dp = g V^T, and
+# p . dp = g . n, which needs no pass over the queue. So
+#     df = scale * (p * (g V^T - g . n)) K
 @triton.jit
 def feats_grad_kernel(
     grad: tl.tensor, grad_strides: tl.tuple, feats: tl.tensor, feat_strides: tl.tuple,
