@@ -42,10 +42,12 @@ def shape_name(scale: int) -> str:
     return "paper shapes" if scale == 1 else "ten times the rows"
 
 
-def measure_op(benchmark: Any, group: str, case: str, op: Op, others: dict[str, Op], inputs: Sequence[Tensor]) -> None:
+def measure_op(
+    benchmark: Any, group: str, case: str, op: Op, others: dict[str, Op], inputs: Sequence[Tensor], more_bytes: int = 0
+) -> None:
     """Forward, and backward to the inputs that take a gradient. The first of the `others` is the baseline.
 
-    Every case must also give the same result.
+    Every case must also give the same result. `more_bytes` corrects the traffic where an input is not read just once.
     """
     if case == "Triton" and not ON_GPU:
         pytest.skip("the interpreter's time says nothing about speed")
@@ -61,7 +63,9 @@ def measure_op(benchmark: Any, group: str, case: str, op: Op, others: dict[str, 
     timed = {name: partial(_both_ways, (ours | others)[name], inputs, grad) for name in (case, baseline)}
     can_be_captured = not {(group.partition(",")[0], name) for name in timed} & _WAITS_FOR_THE_DEVICE
     measure_beside(benchmark, group, case, timed[case], None if case == baseline else timed[baseline], can_be_captured)
-    benchmark.extra_info["least_seconds"], benchmark.extra_info["limit"] = _least_seconds(plain, inputs, grad)
+    benchmark.extra_info["least_seconds"], benchmark.extra_info["limit"] = _least_seconds(
+        plain, inputs, grad, more_bytes
+    )
     if not has_no_values():
         torch.testing.assert_close(chosen(*inputs), expected, rtol=1e-3, atol=1e-4)
 
@@ -99,9 +103,11 @@ def _repeat(call: Callable[[], object]) -> None:
         call()
 
 
-def _least_seconds(op: Op, inputs: Sequence[Tensor], grad: Tensor) -> tuple[float, str]:
+def _least_seconds(op: Op, inputs: Sequence[Tensor], grad: Tensor, more_bytes: int) -> tuple[float, str]:
     """If each input, result and gradient were moved once, and each matrix product computed once."""
     with FlopCounterMode(display=False) as counter:
         grads = _both_ways(op, inputs, grad)
     tensors = *inputs, grad, *grads, *([grad] if grads else [])
-    return limits.measured().least_seconds(sum(tensor.nbytes for tensor in tensors), counter.get_total_flops())
+    return limits.measured().least_seconds(
+        more_bytes + sum(tensor.nbytes for tensor in tensors), counter.get_total_flops()
+    )

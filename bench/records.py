@@ -14,6 +14,7 @@ from comex_fast.tables import markdown_table
 RESULTS = Path(__file__).parent / "results"
 PAGE = RESULTS.parent.parent / "docs" / "benchmarks.md"
 _OPS = (
+    "class_attention",
     "cosine_logits",
     "queue_aggregate",
     "sinkhorn",

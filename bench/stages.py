@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
-_KERNEL_TESTS = "sinkhorn queue_aggregate cosine_logits swapped_cross_entropy ops image_ops layer_ops"
+_KERNEL_TESTS = "sinkhorn queue_aggregate cosine_logits swapped_cross_entropy class_attention ops image_ops layer_ops"
 # What the null GPU can compute in a few minutes.
 _SHORT_RUN = "--train-per-class 8 --test-per-class 2 --batch-size 16 --pretrain-epochs 1 --epochs 2 --backend torch"
 NAMES = ("step", "tests", "cifar10", "fast", "profile", "ops", "ladder", "loading")

@@ -64,6 +64,8 @@ def train(
             raise InputError(
                 "extra_loss and targets would have no effect, because nothing trains; set labels_from='heads'"
             )
+        if extensions.are_used and config.method == "simgcd":
+            raise InputError("extra_loss and targets extend ComEx and UNO; set method='comex'")
         limits.check(config)
         with borrowed(given.encoder):
             return train(config, given._replace(extensions=extensions))

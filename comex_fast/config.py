@@ -143,6 +143,12 @@ class Architecture:
     """If not 0, freeze the encoder. Heads train on this many stored views of each image; one pairs with the plain."""
     tune_blocks: int | None = None
     """Train only this many of a pretrained encoder's last blocks. None: all of it."""
+    token_views: int = 0
+    """If not 0, tune a transformer's last block alone, on stored tokens of this many augmented views and the plain."""
+    token_gb: float = 20.0
+    """The most that those tokens may take on disk. Beyond it, a sample of the images trains."""
+    guard: bool = True
+    """Where the survey answers, keep the frozen features unless tuning helps known classes whose labels are hidden."""
     whiten: bool = False
     """Damp the directions in which a frozen encoder's features vary within the base classes."""
     pretrained: str | None = None
@@ -271,9 +277,9 @@ class Config:
     preset: str = "cifar10"
     """Where the other defaults come from. `comex-fast train --preset NAME --help` shows them."""
     recipe: str = "paper"
-    """A set of changes to the preset: paper, best, fast or uno-v2; last-blocks or fine-tune for frozen."""
-    method: Literal["comex", "uno"] = "comex"
-    """uno turns the batch experts and the queue off. On your own photos, asking for one makes its heads answer."""
+    """A set of changes to the preset: paper, best, fast or uno-v2; tuned, last-blocks or fine-tune for frozen."""
+    method: Literal["comex", "uno", "simgcd"] = "comex"
+    """uno turns the batch experts and the queue off. On your own photos, asking for a method makes its heads answer."""
     data: Data = Data()
     preprocessing: Preprocessing = Preprocessing()
     augmentation: Augmentation = Augmentation()
@@ -331,6 +337,11 @@ class Config:
     def trains(self) -> bool:
         """With a frozen encoder and the survey's labels, no step of training would change an answer."""
         return self.has_heads or not self.architecture.frozen_views
+
+    @property
+    def trains_on_images(self) -> bool:
+        """Whether a step runs the whole encoder, and does not start from stored features or tokens."""
+        return not (self.architecture.frozen_views or self.architecture.token_views)
 
     @property
     def surveys(self) -> bool:

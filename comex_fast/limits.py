@@ -24,11 +24,11 @@ _RANGES: dict[tuple[float, float], str] = {
     (0, math.inf): "pad rotate jitter noise reg_weight batch_expert_weight pretrain_epochs "
     "epochs warmup_epochs min_lr pretrain_weight_decay weight_decay cache_gb checkpoint_minutes "
     "target_epochs",
-    (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr muon_lr encoder_lr_scale",
+    (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr muon_lr encoder_lr_scale token_gb",
     (1, math.inf): "train_per_class test_per_class log_every tune_blocks",
     (1, 65_536): "hidden_dim proj_dim",
     (1, 1000): "num_heads overcluster_factor sinkhorn_iters workers prefetch",
-    (0, 1000): "small_crops frozen_views",
+    (0, 1000): "small_crops frozen_views token_views",
     (1, 2): "views",
     (2, math.inf): "batch_size",
     (-1000, 1000): "mean",
@@ -73,7 +73,7 @@ def check(config: Config) -> None:
         ),
         "--views 1 needs --target-epochs": augmentation.views == 1 and not objective.target_epochs,
         "--target-epochs needs an encoder that trains, and equal classes, so neither --frozen-views nor --survey": (
-            objective.target_epochs and (architecture.frozen_views or config.surveys)
+            objective.target_epochs and (not config.trains_on_images or config.surveys)
         ),
         "--tune-blocks and --encoder-lr-scale need an encoder that trains; add --recipe last-blocks": (
             architecture.frozen_views and (architecture.tune_blocks or config.schedule.encoder_lr_scale != 1)
@@ -84,7 +84,20 @@ def check(config: Config) -> None:
         f"--pad-prob and --rotate need --image-size {RESIDENT_SIZE} or less, without --treat-as-large; set them to 0": (
             not config.preprocessing.is_small and (augmentation.pad_prob or augmentation.rotate)
         ),
-        "--whiten needs --frozen-views; use --no-whiten": architecture.whiten and not architecture.frozen_views,
+        "--whiten needs --frozen-views; use --no-whiten": architecture.whiten and config.trains_on_images,
+        "--token-views trains the last block, so it takes no --frozen-views, --tune-blocks or --pretrained": (
+            architecture.token_views
+            and (architecture.frozen_views or architecture.tune_blocks or architecture.pretrained)
+        ),
+        "--method simgcd has one head of class experts and two views, and takes no --target-epochs": (
+            config.method == "simgcd"
+            and (
+                architecture.num_heads > 1
+                or architecture.batch_experts
+                or objective.target_epochs
+                or augmentation.small_crops
+            )
+        ),
         "--optimiser muon needs an encoder that trains from scratch; use --optimiser sgd": (
             config.schedule.optimiser == "muon"
             and (architecture.encoder not in FROM_SCRATCH_NAMES or architecture.frozen_views)
@@ -97,7 +110,7 @@ def check(config: Config) -> None:
         "--small-area must give the smaller area first": augmentation.small_area[0] > augmentation.small_area[1],
         "--start-size must not exceed --image-size": (config.schedule.start_size or 0) > size,
         "--small-crops and --start-size need an encoder that trains, so --frozen-views 0": (
-            architecture.frozen_views and (augmentation.small_crops or config.schedule.start_size)
+            not config.trains_on_images and (augmentation.small_crops or config.schedule.start_size)
         ),
         "convnet takes one image size, so no --small-crops or --start-size": (
             architecture.encoder == "convnet" and (augmentation.small_crops or config.schedule.start_size)

@@ -124,6 +124,9 @@ _BEST_FROZEN |= {"hidden_dim": 512, "proj_dim": 128, "epochs": 10}
 # Whitening needs cached features. Steps that suit the experts would wreck pretrained weights.
 _FINE_TUNE = _BEST_FROZEN | {"frozen_views": 0, "whiten": False}
 _FINE_TUNE |= {"batch_size": 64, "base_lr": 0.05, "encoder_lr_scale": 0.002}
+_TUNED = _BEST_FROZEN | {"frozen_views": 0, "token_views": 2, "compile": True, "method": "simgcd", "survey": True}
+_TUNED |= {"pretrain_epochs": 0, "epochs": 80, "batch_size": 128, "base_share": 0.5, "warmup_share": 0.02}
+_TUNED |= {"base_lr": 0.1, "min_lr": 1e-4, "weight_decay": 5e-5}
 _IMAGENETS = ["imagenet-a", "imagenet-b", "imagenet-c"]
 _CIFAR100S = ["cifar100-20", "cifar100-50", "cifar100-70"]
 # docs/fast.md says what each of these is worth.
@@ -162,6 +165,7 @@ RECIPES: dict[str, dict[str, Settings]] = {
     | {"imagenet-mini": _FAST_MINIATURE, "tiny-imagenet": _FAST_TINY_IMAGENET}
     | dict.fromkeys(_CIFAR100S, _FAST_CIFAR100)
     | dict.fromkeys(_IMAGENETS, _FAST_IMAGENET),
+    "tuned": {"frozen": _TUNED},
     "last-blocks": {"frozen": _FINE_TUNE | {"tune_blocks": 2, "encoder_lr_scale": 0.01}},
     "fine-tune": {"frozen": _FINE_TUNE},
 }
@@ -169,6 +173,7 @@ _BATCH_TARGETS: Settings = {"target_epochs": 0, "views": LARGE_VIEWS, "queue_siz
 # What `labelled` changes in any preset.
 _PHOTOS: Settings = {"num_base_classes": None, "num_novel_classes": "auto", "survey": True}
 METHODS: dict[str, Settings] = {"comex": {}, "uno": {"batch_experts": False, "queue_size": 0}}
+METHODS["simgcd"] = METHODS["uno"] | {"num_heads": 1}
 
 
 def preset(name: str | None = None, *, recipe: str | None = None, method: str | None = None, **settings: Any) -> Config:
@@ -181,10 +186,11 @@ def preset(name: str | None = None, *, recipe: str | None = None, method: str | 
     if name not in PRESETS:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
     asked = {title for title, value in (("recipe", recipe), ("method", method)) if value}
-    recipe, method = recipe or PRESETS[name].get("recipe", "paper"), method or "comex"
+    recipe = recipe or PRESETS[name].get("recipe", "paper")
     recipes = [title for title, presets in RECIPES.items() if name in presets]
     if recipe not in recipes:
         raise InputError(f"preset {name} has no --recipe {recipe}; choose from {', '.join(recipes)}")
+    method = method or _own_method(name, recipe)
     if method not in METHODS:
         raise InputError(f"there is no --method {method}; choose from {', '.join(METHODS)}")
 
@@ -193,7 +199,7 @@ def preset(name: str | None = None, *, recipe: str | None = None, method: str | 
         defaults |= _PHOTOS
     if has_photos and defaults.get("frozen_views"):
         defaults["frozen_views"] = 1  # Encoding is most of such a run's time, and further views gain it little.
-    is_mixed = name == "frozen" and settings.get("labelled_share", 1) != 1
+    is_mixed = name == "frozen" and (settings.get("labelled_share", 1) != 1 or recipe == "tuned")
     if (has_photos or is_mixed) and "method" not in asked:
         defaults["labels_from"] = "survey"
     if names := settings.get("base_classes"):
@@ -205,11 +211,16 @@ def preset(name: str | None = None, *, recipe: str | None = None, method: str | 
     return config
 
 
+def _own_method(name: str, recipe: str) -> str:
+    return RECIPES.get(recipe, {}).get(name, {}).get("method", "comex")
+
+
 def chosen_settings(config: Config) -> Settings:
     """Those that were asked for by name, and any others that are not the preset's own, as in a Config built by hand."""
     settings = config.settings()
     chosen = {name: settings[name] for name in config.chosen - {*NAMES}}
-    method = {"method": config.method} if "method" in config.chosen or config.method != "comex" else {}
+    is_asked = "method" in config.chosen or config.method != _own_method(config.preset, config.recipe)
+    method = {"method": config.method} if is_asked else {}
     plain = preset(config.preset, recipe=config.recipe, **method, **chosen).settings()
     return chosen | method | {name: value for name, value in settings.items() if value != plain[name]}
 

@@ -4,6 +4,7 @@ from comex_fast.config import Augmentation, Config, Objective, Schedule, flag
 from comex_fast.presets import chosen_settings
 
 _OF_HEADS = "hidden_dim proj_dim num_heads overcluster_factor class_experts batch_experts"
+_OF_COMEX = "queue_size sinkhorn_epsilon sinkhorn_iters overcluster_factor graph_start"
 _OF_STEPS = "compile cuda_graph checkpoint_minutes log_every tensorboard wandb profile"
 
 
@@ -19,6 +20,9 @@ def unused_settings(config: Config) -> dict[str, str]:
         ),
         (not config.has_heads, "calibrate batch_expert_weight", "the survey answers, and not the heads"),
         (config.surveys and not objective.survey, "survey", "the run needs a survey for its count or its labels"),
+        (config.method == "simgcd", _OF_COMEX, "SimGCD has no queue, no Sinkhorn and no over-clustering"),
+        (not config.architecture.token_views, "token_gb guard", "no tokens are stored"),
+        (config.has_heads, "guard", "the heads answer, and they need their training"),
         (schedule.optimiser != "muon", "muon_lr", "the optimiser is not muon"),
         (schedule.warmup_share is not None, "warmup_epochs", "--warmup-share sets the warm-up"),
         (bool(objective.target_epochs), "queue_size queue_alpha sharp", "stored targets take the queue's place"),

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from comex_kernels.fused import (
+    attention,
     channel_sums,
     colour,
     cosine,
@@ -16,7 +17,7 @@ from comex_kernels.fused import (
     sinkhorn_knopp,
 )
 
-KERNEL_MODULES = (channel_sums, colour, cosine, crops, cross_entropy, norm, norm_pool, queue, sinkhorn_knopp)
+KERNEL_MODULES = (attention, channel_sums, colour, cosine, crops, cross_entropy, norm, norm_pool, queue, sinkhorn_knopp)
 
 
 def install(monkeypatch):

@@ -62,13 +62,14 @@ def test_a_run_s_folder_is_never_input(inside, album, dinov2, tmp_path):
     assert len(labels_of(root / inside / "other")) == 131 and not read_rows(root / inside / "other/skipped.csv")
 
 
-def test_folders_may_be_nested_deeply(tmp_path):
+def test_folders_that_are_nested_without_end_are_refused(tmp_path):
     folder = tmp_path
     for _ in range(1100):
         (folder := folder / "a").mkdir()
     photo(0).save(folder / "0.png")
     try:
-        assert list_files(tmp_path) == [str(folder / "0.png")]
+        with pytest.raises(InputError, match="nested over 100 deep"):
+            list_files(tmp_path)
     finally:  # pytest's own cleaning would recurse.
         (folder / "0.png").unlink()
         for parent in [folder, *folder.parents][:1100]:

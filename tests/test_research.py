@@ -35,7 +35,9 @@ def test_a_run_on_photos_trains_nothing_and_says_so(album, dinov2, tmp_path, cap
 
 
 def test_a_method_s_own_heads_answer(album, dinov2, tmp_path):
-    config = album_config(album, dinov2, tmp_path, truth=album / "pile", labels_from="heads", batch_size=32)
+    config = album_config(
+        album, dinov2, tmp_path, truth=album / "pile", labels_from="heads", batch_size=32, calibrate=False
+    )
     summary = comex_fast.sweep(config, [0, 1], {"method": ["comex", "uno"], "epochs": [0, 2]})
     confidences = {
         tuple(row["confidence"] for row in read_rows(file)) for file in tmp_path.glob("*/seed0/assignments.csv")

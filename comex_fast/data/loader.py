@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -37,6 +37,12 @@ class Loader(ABC):
     @abstractmethod
     def keep(self, rows: np.ndarray) -> None:
         """Decode these pictures now and keep as many as the memory budget allows."""
+
+    def check_unchanged(self, rows: Iterable[int]) -> None:
+        """A file's card or share may be away, and going on without it would be a silent loss."""
+        for row in filter(self.images.has_changed, rows):
+            advice = "Put it back, and the same command goes on"
+            raise InputError(f"{self.images.paths[row]} has gone or changed since it was listed. {advice}")
 
     def arrange(self, rows: np.ndarray, start: int) -> np.ndarray:
         """The order in which the ranks can best load these rows, which stand in a batch from place `start` on."""
@@ -81,9 +87,7 @@ class DecodingLoader(Loader, Generic[Decoded]):
         """Pillow's uint8 [H, W, 3]."""
         with suppress(Unreadable):
             return np.array(self.images.read(row, self.least_side))
-        if self.images.has_changed(row):  # Its card or share may be away, and training without it would go unseen.
-            advice = "Put it back, and the same command goes on"
-            raise InputError(f"{self.images.paths[row]} has gone or changed since it was listed. {advice}")
+        self.check_unchanged([row])
         try:  # It may have been away only just now.
             return np.array(self.images.read(row, self.least_side))
         except Unreadable as error:

@@ -40,6 +40,6 @@ def published(config: Config, variant: str) -> dict[str, float]:
     benchmark = "imagenet" if config.data.dataset == "imagenet" else config.preset
     figures: dict[str, float | None] = {"task_agnostic_official.all": _ABLATION.get(variant, {}).get(benchmark)}
     if variant == "default":
-        figures = dict(zip(_METHOD_METRICS, _METHODS[config.method].get(benchmark, ()), strict=False))
+        figures = dict(zip(_METHOD_METRICS, _METHODS.get(config.method, {}).get(benchmark, ()), strict=False))
         figures["kmeans.novel_train"] = _KMEANS.get(benchmark)
     return {metric: value for metric, value in figures.items() if value is not None}

@@ -86,7 +86,7 @@ class StoredFeatures:
         features = np.zeros((len(digests), len(views), self.encoder.dim), np.float32)
         is_missing = np.ones(features.shape[:2], bool)
         for column, view in enumerate(views):
-            for digest, feature in self.store.read(self.encoder_digest, self._view_digest(view), digests):
+            for digest, feature in self.store.read(self.encoder_digest, self.view_digest(view), digests):
                 place = digests.searchsorted(digest)
                 features[place, column], is_missing[place, column] = feature, False
 
@@ -105,7 +105,7 @@ class StoredFeatures:
 
     def _encode(self, images: Images, views: list[int]) -> tuple[np.ndarray, list[int]]:
         """Features [n, views, D], and the positions of the images that could not be read."""
-        loader, view_digests = self.open_loader(images), [self._view_digest(view) for view in views]
+        loader, view_digests = self.open_loader(images), [self.view_digest(view) for view in views]
         features = np.empty((len(images), len(views), self.encoder.dim), np.float32)
         for batch, encoded in encode(self.encoder, loader, np.arange(len(images)), self.machine, views, self.recipe):
             features[batch] = encoded.numpy()
@@ -118,7 +118,7 @@ class StoredFeatures:
             )
         return features, list(loader.damaged)
 
-    def _view_digest(self, view: int) -> int:
+    def view_digest(self, view: int) -> int:
         """Stored records are found by this text, so it is spelt out here and does not follow the settings' classes."""
         preprocessing = _spelt("Preprocessing", self.encoder.preprocessing, _PREPROCESSING)
         recipe = None if view == PLAIN else _spelt("Augmentation", self.recipe, _AUGMENTATION)

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from comex_fast.data.index import index_place
+from comex_fast.features import token_store
 from comex_fast.features.store import FeatureStore
 
 # Only these are ever deleted, whatever else the folder holds.
-_DIGEST_NAME = "[0-9a-f]" * 32 + "*.safetensors"
+_DIGEST = "[0-9a-f]" * 32
+_DIGEST_NAME = f"{_DIGEST}*.safetensors"
 
 
 def describe_cache(folder: Path) -> str:
@@ -23,5 +25,6 @@ def clear_cache(folder: Path) -> None:
 
 
 def _other_files(folder: Path) -> list[Path]:
-    """The file indexes, and any features that the first release left."""
-    return [*index_place(folder).glob(_DIGEST_NAME), *(folder / "features").glob(_DIGEST_NAME)]
+    """The file indexes, the stored tokens, and any features that the first release left."""
+    tokens = [path for end in ("ids", "bin") for path in (folder / token_store.FOLDER).glob(f"{_DIGEST}.{end}")]
+    return [*index_place(folder).glob(_DIGEST_NAME), *tokens, *(folder / "features").glob(_DIGEST_NAME)]

@@ -42,6 +42,9 @@ def enter_phase(phase: Phase, trainer: Trainer, run: RunFolder) -> None:
 
 def enter_stored_features(task: Task, model: Model, config: Config, run: RunFolder, seconds: float) -> None:
     """A frozen encoder's arithmetic counts whole, also where the feature store spared it."""
-    views = (1 + config.architecture.frozen_views * config.trains) * (len(task.base) + len(task.novel))
+    views = (1 + config.architecture.token_views + config.architecture.frozen_views * config.trains) * (
+        len(task.base) + len(task.novel)
+    )
     each = arithmetic.of_image(model, config.preprocessing.image_size, trains=False)
-    run.ledger.enter("features", flop=views * each, seconds=run.ledger.entry("features")["seconds"] + seconds)
+    stage = "tokens" if config.architecture.token_views else "features"
+    run.ledger.enter(stage, flop=views * each, seconds=run.ledger.entry(stage)["seconds"] + seconds)

@@ -47,6 +47,8 @@ def export_official(path: str | Path, out: Path) -> None:
         raise InputError(f"{run.path} has not finished pretraining; run its train command again to resume")
     if finished and not config.has_heads:
         raise InputError(f"{run} has no heads, because the survey gave its labels; export it as onnx or encoder")
+    if config.method == "simgcd":
+        raise InputError(f"that format has no place for SimGCD's heads; export {run} as onnx or encoder")
     model = ModelWithHeads(encoder_for(config), config)
     (run.load_model if finished else run.load_pretraining)(model)
     state = {

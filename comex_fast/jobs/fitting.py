@@ -18,8 +18,8 @@ from comex_fast.inference.calibration import choose_images, fit_readout
 from comex_fast.machine.process import seed_torch
 from comex_fast.method.model import Model
 from comex_fast.training.feeds import Feed, ImageFeed
-from comex_fast.training.kernel_choice import choose_objective_kernels
-from comex_fast.training.phases import plan_discovery
+from comex_fast.training.kernel_choice import choose_attention_kernel, choose_objective_kernels
+from comex_fast.training.token_feed import TokenFeed
 from comex_fast.training.trainer import Trainer
 
 # All of them pass through every MLP as one batch.
@@ -64,8 +64,10 @@ def with_survey(trainer: Trainer, task: Task, found: Survey) -> Trainer:
     sizes = torch.from_numpy(found.labels[found.labels >= 0]).bincount(minlength=sum(config.data.classes))
     novel_sizes = sizes[config.data.classes.base :].clamp(min=1)
     model.experts.shares = (novel_sizes / novel_sizes.sum()).to(model.device)
-    phase = plan_discovery(task, config, machine.world.size, found)
+    phase = trainer.plan_discovery(task, found)
     kernels = trainer.kernels | choose_objective_kernels(model, phase, config, machine)
+    if isinstance(trainer.feed, TokenFeed):
+        kernels |= choose_attention_kernel(trainer.feed, phase, config, machine)
     return replace(trainer, config=config, model=model, kernels=kernels)
 
 
@@ -73,7 +75,7 @@ def start_from_graph(trainer: Trainer, task: Task, found: Survey | None) -> None
     """With a survey, the heads that predict start from its clusters."""
     model, seed, novel = trainer.model, trainer.config.schedule.seed, task.novel
     experts = model.experts
-    if not (trainer.config.objective.graph_start or found) or len(novel) < 2:
+    if not (trainer.config.objective.graph_start or found) or len(novel) < 2 or trainer.config.method == "simgcd":
         return
     most = min(_MOST_GRAPH_IMAGES, _SURVEYED_PER_CLUSTER * experts.num_novel) if found else _MOST_GRAPH_IMAGES
     chosen = np.random.default_rng(seed).permutation(len(novel))[:most]
@@ -90,7 +92,7 @@ def fit_classifier(model: Model, config: Config, feed: Feed, task: Task, found: 
     if model.readout is None:
         return
     task, num_base = task if found is None else task.with_labels(found.labels), len(task.base_names)
-    classes = None if config.architecture.frozen_views else sum(config.data.classes)
+    classes = sum(config.data.classes) if config.trains_on_images else None
     base, novel = choose_images(len(task.base), len(task.novel), config.schedule.seed, classes)
     features = feed.features(np.concatenate([task.base[base], task.novel[novel]])).to(model.device)
     if config.has_heads:

@@ -27,6 +27,7 @@ from comex_fast.runs.old_manifests import recover_manifest
 from comex_fast.training.feeds import Feed, ImageFeed
 from comex_fast.training.frozen_feed import FrozenFeed
 from comex_fast.training.loader_choice import build_loader
+from comex_fast.training.token_feed import TokenFeed
 
 logger = logging.getLogger(__name__)
 
@@ -94,18 +95,20 @@ def stored_features(images: Images, encoder: Encoder, config: Config, machine: M
 
 
 def open_features(images: Images, encoder: Encoder, config: Config, machine: Machine) -> FeatureSource:
-    if config.architecture.frozen_views:
+    if not config.trains_on_images:
         return stored_features(images, encoder, config, machine)
     loader = build_loader(images, encoder.preprocessing, config.execution, *machine)
     return LiveFeatures(encoder, loader, machine)
 
 
 def open_feed(task: Task, model: Model, config: Config, machine: Machine) -> Feed:
-    """For a frozen encoder, this encodes every image that the store lacks."""
+    """With stored features or tokens, this encodes every image that the store lacks."""
     encoder, views = model.encoder, config.architecture.frozen_views
     if views:
         source = stored_features(task.images, encoder, config, machine)
         return FrozenFeed(source, task, views if config.trains else 0, model.whitening)
+    if config.architecture.token_views:
+        return TokenFeed(stored_features(task.images, encoder, config, machine), task, config)
     loader = build_loader(task.images, encoder.preprocessing, config.execution, *machine)
     return ImageFeed(loader, encoder, config.augmentation, machine)
 

@@ -27,16 +27,19 @@ def with_present_labels(run: RunFolder, pile: Pile) -> tuple[Pile, list[str]]:
                 "say so on the review page; or blank the label and keep the path, or give a cluster its own name",
                 outdated,
             )
-        if pile.is_waiting.any():
-            pile = _with_newcomers_placed(run, sorting)
-            sorting = Review(run, pile).sorting()
+        is_placed = pile.is_waiting.any()
+        pile = _with_newcomers_placed(sorting) if is_placed else pile
         run.write_pile(pile)
-        has_added = {"has_added": True} if pile.is_added.any() else {}
-        run.journal.write(clusters=sorting.classes.clusters, **has_added)  # type: ignore[arg-type]
+        # Only now may names.csv get rows for the clusters that the pile has brought.
+        clusters = max(sorting.classes.clusters, int(pile.first_groups.max()) + 1 - len(sorting.classes.base_names))
+        run.journal.write(
+            clusters=clusters, has_added=bool(pile.is_added.any()) or run.journal.note("has_added", False)
+        )
+        sorting = Review(run, pile).sorting() if is_placed else sorting
     return replace(pile, groups=sorting.groups, is_corrected=sorting.is_corrected), sorting.class_labels[:-2]
 
 
-def _with_newcomers_placed(run: RunFolder, sorting: Sorting) -> Pile:
+def _with_newcomers_placed(sorting: Sorting) -> Pile:
     """They join the classes as the user has left them. One that is like the discarded photos gets no class."""
     pile, first_free = sorting.photos.pile, len(sorting.classes.own_names)
     is_gone = sorting.is_discarded & ~pile.is_waiting

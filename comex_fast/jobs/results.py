@@ -6,11 +6,13 @@ from contextlib import suppress
 
 import numpy as np
 import torch
+from torch.nn.functional import normalize
 
 from comex_fast.config import Config
 from comex_fast.csv_input import PATH_COLUMN, read_table
 from comex_fast.csv_output import write_csv
 from comex_fast.data.task import UNKNOWN
+from comex_fast.discovery.separation import mean_average_precision
 from comex_fast.errors import InputError
 from comex_fast.evaluation.metrics import Metrics
 from comex_fast.evaluation.protocols import ProtocolAnswers
@@ -31,6 +33,7 @@ from comex_fast.runs.pile import DISCARDED, Pile, describe_missing
 from comex_fast.training.loggers import read_log
 
 logger = logging.getLogger(__name__)
+_MANY_CLASSES, _CLEAR_PRECISION = 20, 0.8
 Progress = Callable[[float, str], None]
 """It is told the share that is done, and what comes next."""
 
@@ -92,7 +95,7 @@ def write_results(
             test=gathered.test,
             class_names=classes.base_names + gathered.novel_names,
             metrics=metrics,
-            warnings=warnings,
+            warnings=warnings + _advice(config, base, metrics["novel_classes"]),
             log=read_log(run.log),
         )
         write_report(run.report, findings, with_plots=gathered.images is not None)
@@ -171,6 +174,16 @@ def _earlier_clusterings(run: RunFolder, gathered: Gathered, scored: Pile) -> di
     return {name: clusters[places] for name, clusters in stored.items() if clusters is not None}
 
 
+def _advice(config: Config, base: Labelled, novel_classes: int) -> list[str]:
+    """Tuning has gained where a large share of many classes is known, and the encoder confuses even those."""
+    known, is_frozen = config.data.classes.base, config.preset == "frozen" and config.recipe != "tuned"
+    if not (is_frozen and config.data.labelled and known >= max(_MANY_CLASSES, novel_classes / 2)):
+        return []
+    if mean_average_precision(normalize(base.features, dim=-1), base.labels) > _CLEAR_PRECISION:
+        return []
+    return ["Many classes are known, and the encoder confuses some of them, so --recipe tuned is likely to help"]
+
+
 def _warnings(
     run: RunFolder, config: Config, listed: Pile, places: np.ndarray, head_clusters: np.ndarray, skipped: int
 ) -> list[str]:
@@ -182,6 +195,8 @@ def _warnings(
         warnings += filter(
             None, [collapse_warning(head_clusters[listed.groups >= num_base] if survey else head_clusters, count)]
         )
+    if run.guard.exists() and not config.architecture.token_views:
+        warnings.append("A trial on known classes showed no gain from tuning, so the run keeps the frozen features")
     if rejected := int((places < 0).sum()):
         warnings.append(f"{rejected} images seem to be of no class; {run.assignments.name} has them as rejected")
     if skipped:

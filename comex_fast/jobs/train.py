@@ -10,12 +10,14 @@ import torch
 from comex_fast.config import Config
 from comex_fast.data.task import Task
 from comex_fast.discovery.survey import Survey
+from comex_fast.encoders.last_block import LastBlock
 from comex_fast.errors import InputError, import_extra
 from comex_fast.evaluation.metrics import Metrics, kmeans_clusters
 from comex_fast.jobs import fitting
 from comex_fast.jobs.costs import costing, enter_phase, enter_stored_features
 from comex_fast.jobs.evaluate import score_again
 from comex_fast.jobs.gathering import gather
+from comex_fast.jobs.guard import tuning_helps
 from comex_fast.jobs.opening import announce, new_model, open_feed, read_manifest, read_task
 from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.jobs.results import write_results
@@ -99,13 +101,19 @@ def train(requested: Config, given: PythonInputs = PythonInputs(), *, only_pretr
                 _pretrain(job, trainer)
                 if only_pretrain:
                     return {}
-                trainer, survey = _discover(job, trainer)
-                config, model, kernels = trainer.config, trainer.model, trainer.kernels
+                is_guarded = config.architecture.token_views and config.architecture.guard and not config.has_heads
+                if is_guarded and not tuning_helps(trainer, task, requested, run):
+                    config = config.with_defaults(token_views=0, frozen_views=1)  # From here on it is a frozen run.
+                    feed = _open_feed(job, model.without_heads(config), config)
+                else:
+                    trainer, survey = _discover(job, trainer)
+                    config, model, kernels = trainer.config, trainer.model, trainer.kernels
             if not config.has_heads:
                 survey = _survey(job, feed, run.survey)
                 config = config.with_defaults(num_novel_classes=max(1, survey.novel_classes))
                 model = model.without_heads(config)
                 job.describe(config, kernels)
+                fitting.fit_whitening(model, feed, task)
             with costing("calibration", run, world):
                 fitting.fit_classifier(model, config, feed, task, survey)
             if world.is_first:
@@ -127,7 +135,7 @@ def _check_card(config: Config) -> None:
     """A CPU needs weeks for what a card does in hours, so a long run starts there only when it is asked to."""
     if config.execution.device != "auto" or not (fault := unusable_card()):
         return
-    if not (config.architecture.frozen_views or config.preprocessing.is_small):
+    if config.trains_on_images and not config.preprocessing.is_small:
         raise InputError(f"{fault}. --device cpu trains without it")
     logger.warning("%s. This run takes the CPU", fault)
 
@@ -142,7 +150,9 @@ def _prepare(job: _Job) -> tuple[Config, Model, KernelChoice]:
     if config.architecture.pretrained:
         load_pretrained(model, config.architecture.pretrained)
     pretraining, discovery = plan_pretraining(task, config, ranks), plan_discovery(task, config, ranks)
-    if not config.architecture.frozen_views:
+    if config.architecture.token_views:
+        LastBlock(model.encoder, config.architecture.encoder)  # It refuses an encoder of another kind.
+    if config.trains_on_images:
         check_encoder_step(model, discovery, machine, config.architecture.encoder in FROM_SCRATCH_NAMES)
     kernels = choose_encoder_kernels(model, [pretraining, discovery], config, machine)
     kernels |= choose_objective_kernels(model, pretraining, config, machine)
@@ -154,8 +164,8 @@ def _prepare(job: _Job) -> tuple[Config, Model, KernelChoice]:
 def _open_feed(job: _Job, model: Model, config: Config) -> Feed:
     began, world = time.perf_counter(), job.machine.world
     feed = open_feed(job.task, model, config, job.machine)
-    if config.architecture.frozen_views and world.is_first:
-        enter_stored_features(job.task, model, config, job.run, time.perf_counter() - began)
+    if not config.trains_on_images and world.is_first:
+        enter_stored_features(feed.trainable(job.task), model, config, job.run, time.perf_counter() - began)
     with costing("whitening", job.run, world):
         fitting.fit_whitening(model, feed, job.task)
         fitting.fit_patch_whitening(model, config, feed, job.task)
@@ -164,7 +174,7 @@ def _open_feed(job: _Job, model: Model, config: Config) -> Feed:
 
 def _pretrain(job: _Job, trainer: Trainer) -> None:
     run, world = job.run, job.machine.world
-    phase = plan_pretraining(job.task, trainer.config, world.size)
+    phase = plan_pretraining(trainer.feed.trainable(job.task), trainer.config, world.size)
     enter_phase(phase, trainer, run)
     if all(world.gather(run.pretrained.exists())):
         run.load_pretraining(trainer.model)
@@ -196,7 +206,7 @@ def _discover(job: _Job, trainer: Trainer) -> tuple[Trainer, Survey | None]:
         trainer = fitting.with_survey(trainer, task, survey)
         job.describe(trainer.config, trainer.kernels)
     config = trainer.config
-    phase = plan_discovery(task, config, world.size, survey)
+    phase = trainer.plan_discovery(task, survey)
     if world.is_first:
         _warn_of_idle_parts(phase, config)
     feed.keep(phase.sampler.task.novel)
@@ -217,7 +227,7 @@ def _discover(job: _Job, trainer: Trainer) -> tuple[Trainer, Survey | None]:
 
 def _warn_of_idle_parts(phase: Phase, config: Config) -> None:
     rows, clusters, queue_size = phase.sampler.novel_rows, config.data.classes.novel, config.objective.queue_size
-    if rows < clusters and not phase.target_epochs:
+    if rows < clusters and not phase.target_epochs and config.method != "simgcd":
         advice = "so its pseudo-labels will be vague; raise --batch-size"
         logger.warning("A batch has %d novel rows for %d clusters, %s", rows, clusters, advice)
     if 0 < rows * phase.steps < queue_size and not phase.target_epochs:

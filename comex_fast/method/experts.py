@@ -31,18 +31,22 @@ class Experts(nn.Module):
     def __init__(self, feature_dim: int, num_base: int, num_novel: int, architecture: Architecture) -> None:
         super().__init__()
         self.num_base, self.num_novel, self.num_heads = num_base, num_novel, architecture.num_heads
-        self.clusters = (num_novel, num_novel * architecture.overcluster_factor)
+        self.clusters: tuple[int, ...] = (num_novel, num_novel * architecture.overcluster_factor)
         self.shares: Tensor | None
         """[Cn]: the share of the novel images in each cluster, where a survey has found it."""
         self.register_buffer("shares", None, persistent=False)
         self.kinds = ("class",) * architecture.class_experts + ("batch",) * architecture.batch_experts
 
         # Pretraining needs the base-class expert even where discovery does without it.
-        self.base_class = _prototypes(num_base, feature_dim)
-        self.base_batch = _prototypes(num_base + num_novel, feature_dim) if architecture.batch_experts else None
+        self.base_class = unit_prototypes(num_base, feature_dim)
+        self._add_parts(feature_dim, architecture)
+
+    def _add_parts(self, feature_dim: int, architecture: Architecture) -> None:
+        num_base, num_novel = self.num_base, self.num_novel
+        self.base_batch = unit_prototypes(num_base + num_novel, feature_dim) if architecture.batch_experts else None
         # The novel experts' prototypes and MLPs are ordered by granularity, then kind, then head.
         widths = [k if kind == "class" else num_base + k for k in self.clusters for kind in self.kinds]
-        self.novel = nn.ParameterList(_prototypes(self.num_heads, width, architecture.proj_dim) for width in widths)
+        self.novel = nn.ParameterList(unit_prototypes(self.num_heads, width, architecture.proj_dim) for width in widths)
         self.projectors = Projectors(
             len(widths) * self.num_heads, feature_dim, architecture.hidden_dim, architecture.proj_dim
         )
@@ -83,5 +87,5 @@ class Experts(nn.Module):
                 prototypes /= torch.linalg.vector_norm(prototypes, dim=-1, keepdim=True)
 
 
-def _prototypes(*shape: int) -> nn.Parameter:
+def unit_prototypes(*shape: int) -> nn.Parameter:
     return nn.Parameter(normalize(torch.empty(shape).uniform_(-1, 1), dim=-1))

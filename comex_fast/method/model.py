@@ -10,6 +10,7 @@ from comex_fast.encoders.from_scratch import with_patch_whitening
 from comex_fast.encoders.hub import build_encoder
 from comex_fast.errors import InputError
 from comex_fast.method.experts import Experts
+from comex_fast.method.simgcd import Prototypes
 
 PRETRAINED_PARTS = ("encoder.", "experts.base_class")
 HEAD_PARTS = ("experts.", "head_losses")
@@ -23,7 +24,8 @@ class Model(nn.Module):
     def __init__(self, encoder: Encoder, config: Config) -> None:
         super().__init__()
         self.encoder = encoder
-        self.whitening = Whitening(encoder.dim) if config.architecture.whiten else nn.Identity()
+        tunes = config.architecture.token_views and isinstance(self, ModelWithHeads)  # Then its features still change.
+        self.whitening = Whitening(encoder.dim) if config.architecture.whiten and not tunes else nn.Identity()
         """Between the encoder and everything after it."""
         self._add_heads(config)
         has_readout = config.prediction.calibrate or not config.has_heads
@@ -44,10 +46,8 @@ class Model(nn.Module):
         return 0
 
     def without_heads(self, config: Config) -> "Model":
-        """A model for `config`'s classes, which shares the encoder and the whitening."""
-        model = Model(self.encoder, config).to(self.device)
-        model.whitening = self.whitening
-        return model
+        """A model for `config`'s classes, which shares the encoder. Any whitening has yet to be fitted."""
+        return Model(self.encoder, config).to(self.device)
 
 
 class ModelWithHeads(Model):
@@ -55,7 +55,8 @@ class ModelWithHeads(Model):
     """[H]: each head's mean loss in the last epoch of discovery."""
 
     def _add_heads(self, config: Config) -> None:
-        self.experts = Experts(self.encoder.dim, *config.data.classes, config.architecture)
+        kind = Prototypes if config.method == "simgcd" else Experts
+        self.experts = kind(self.encoder.dim, *config.data.classes, config.architecture)
         self.register_buffer("head_losses", torch.zeros(config.architecture.num_heads))
 
     @property

@@ -54,7 +54,8 @@ class NamesFile:
     def write(self, sorting: Sorting, changes: Cells) -> None:
         own_names, listed = sorting.classes.own_names, self._listed(sorting)
         present = {row[0].casefold() for _, row in read_table(self.path, *NAMES_COLUMNS)} if self.path.exists() else ()
-        rows = {own_names[number]: "" for number in listed if own_names[number] not in present}
+        cells = self.cells(sorting)
+        rows = {own_names[number]: cells.get(number, "") for number in listed if own_names[number] not in present}
         if rows := rows | {own_names[number]: text for number, text in changes.items()}:
             edit_table(self.path, *NAMES_COLUMNS, rows, str.casefold, kept={own_names[number] for number in listed})
 

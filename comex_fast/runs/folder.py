@@ -49,6 +49,7 @@ class RunFolder:
         self.classifier = self.path / "classifier.safetensors"
         self.journal_file = self.path / "journal.sqlite"
         self.corrections = self.path / "corrections.csv"
+        self.guard = self.path / "guard.json"
         self.cost = self.path / "cost.json"
         self.metrics = self.path / "metrics.json"
         self.assignments = self.path / "assignments.csv"

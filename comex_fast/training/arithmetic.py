@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from comex_fast.config import Config
+from comex_fast.encoders.last_block import LastBlock
 from comex_fast.method.model import Model, ModelWithHeads
 from comex_fast.ops import EncoderOps, Ops
 from comex_fast.training.embedder import Embedder
@@ -39,6 +40,8 @@ def of_phase(phase: Phase, model: ModelWithHeads, config: Config) -> int:
         each_step = _of_objective(phase, model, config)
         if config.architecture.frozen_views:
             return each_step * phase.steps
+        if config.architecture.token_views:
+            return (each_step + phase.views * rows * _of_last_block(model, config)) * phase.steps
         if config.schedule.optimiser == "muon":
             weights = [torch.empty_like(weight, device="meta") for weight in muon_weights(model.encoder)]
             each_step += count(lambda: [orthogonalised(weight.flatten(1)[None]) for weight in weights])
@@ -68,6 +71,15 @@ def of_image(model: Model, size: int, *, trains: bool) -> int:
 
     with nullcontext() if trains else torch.no_grad():
         return count(work) // _IMAGES
+
+
+def _of_last_block(model: Model, config: Config) -> int:
+    """One view's way through it from its tokens, and back."""
+    encoder, size = copy.deepcopy(model.encoder), config.preprocessing.image_size
+    block = LastBlock(encoder, config.architecture.encoder)
+    with torch.no_grad():
+        tokens = block.tokens(encoder.network, torch.zeros(1, 3, size, size, device=model.device))
+    return count(lambda: block(tokens, torch.zeros(1, dtype=torch.long, device=model.device)).sum().backward())
 
 
 def _of_objective(phase: Phase, model: ModelWithHeads, config: Config) -> int:

@@ -12,6 +12,7 @@ from comex_fast.data.crops import Crops, random_crops
 from comex_fast.data.loader import Loader, upload
 from comex_fast.data.prefetch import prefetched
 from comex_fast.data.sampling import Draw
+from comex_fast.data.task import Task
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.features.sources import LiveFeatures
 from comex_fast.machine.process import Machine
@@ -39,6 +40,10 @@ class Feed(ABC):
     @abstractmethod
     def augment(self, recipe: Augmentation) -> None:
         """Take this recipe for the batches from now on, and an `embedder` that fits it."""
+
+    def trainable(self, task: Task) -> Task:
+        """The part of the task that it can give batches of."""
+        return task
 
     def steadied(self, features: Tensor, rows: np.ndarray) -> Tensor:
         """These rows' `features`, averaged with any further views that come at no cost."""

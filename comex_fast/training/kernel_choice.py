@@ -12,8 +12,9 @@ from comex_fast.method.model import ModelWithHeads
 from comex_fast.ops import Ops
 from comex_fast.training.kernel_check import choose_backends, encoder_faults, objective_faults
 from comex_fast.training.kernel_race import race, slower_ops
-from comex_fast.training.op_calls import Calls, encoder_calls, objective_calls
+from comex_fast.training.op_calls import Call, Calls, encoder_calls, objective_calls
 from comex_fast.training.phases import Phase
+from comex_fast.training.token_feed import TokenFeed
 from comex_kernels import Backend
 
 
@@ -44,7 +45,7 @@ def choose_objective_kernels(model: ModelWithHeads, phase: Phase, config: Config
         return KernelChoice()
     shape = phase.views, phase.batch_rows, model.encoder.dim
     features = torch.randn(shape, generator=rng).to(runtime.device)
-    if not config.architecture.frozen_views:
+    if config.trains_on_images:
         features = features.to(runtime.dtype)
     labels = torch.randint(experts.num_base, (phase.labelled_rows,), generator=rng).to(runtime.device)
     labels[phase.sampler.base_rows :] = 0
@@ -58,7 +59,7 @@ def choose_encoder_kernels(
 ) -> KernelChoice:
     """Check the encoder's kernels likewise, at each image size of each phase. Phases that are alike share a trial."""
     (runtime, world), choice, alike = machine, KernelChoice(), defaultdict(list)
-    if runtime.backend != "triton" or config.architecture.frozen_views:
+    if runtime.backend != "triton" or not config.trains_on_images:
         return choice
     for phase in (phase for phase in phases if phase.epochs):
         sizes = tuple(dict.fromkeys(map(phase.image_size, range(phase.epochs))))
@@ -67,6 +68,22 @@ def choose_encoder_kernels(
         calls = encoder_calls(model.encoder, recipe, rows, runtime, sizes)
         choice |= _choose(own, calls, encoder_faults(calls), config, machine)
     return choice
+
+
+def choose_attention_kernel(feed: TokenFeed, phase: Phase, config: Config, machine: Machine) -> KernelChoice:
+    """On a batch of the run's own tokens."""
+    if machine.runtime.backend != "triton" or not phase.epochs:
+        return KernelChoice()
+    count, device = phase.views * phase.batch_rows // machine.world.size, machine.runtime.device
+    tokens = feed.mapped[:count].to(device)[:, :-1]
+    queries = torch.randn(count, feed.block.heads, tokens.shape[2], generator=torch.Generator().manual_seed(0))
+    arguments = (
+        (queries.to(device) / tokens.shape[2] ** 0.5).requires_grad_(),
+        tokens,
+        torch.arange(count, device=device) % len(tokens),
+    )
+    calls = {"class_attention": [Call("class_attention", arguments, {})]}
+    return _choose([phase], calls, objective_faults(calls), config, machine)
 
 
 def _choose(

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from comex_fast.config import Augmentation, Config, Objective, Schedule
 from comex_fast.data.sampling import Sampler
 from comex_fast.data.task import Task
-from comex_fast.discovery.survey import Survey
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery, Pretraining
+from comex_fast.method.simgcd import Prototypes, SimGcd
 from comex_fast.method.stored_targets import StoredDiscovery
 from comex_fast.ops import Ops
 
@@ -28,6 +28,8 @@ class Phase:
         sampler = self.sampler
         if self.target_epochs:
             return StoredDiscovery(experts, settings, ops, sampler.base_rows, len(sampler.task.novel))
+        if sampler.novel_rows and isinstance(experts, Prototypes):
+            return SimGcd(experts, settings, ops, self.steps)
         if sampler.novel_rows:
             return Discovery(experts, settings, ops)
         return Pretraining(experts, settings, ops)
@@ -92,13 +94,9 @@ def plan_pretraining(task: Task, config: Config, ranks: int) -> Phase:
     return Phase("pretraining", sampler, epochs, schedule.pretrain_weight_decay, schedule, size, augmentation)
 
 
-def plan_discovery(task: Task, config: Config, ranks: int, survey: Survey | None = None) -> Phase:
-    """The unlabelled images that a survey has recognised count as base."""
-    schedule, size = config.schedule, config.preprocessing.image_size
-    surveyed = task if survey is None else task.with_labels(survey.labels)
-    epochs = schedule.epochs if len(surveyed.novel) else 0  # A survey may find nothing novel.
-    target_epochs = config.objective.target_epochs
-    sampler = Sampler.for_discovery(surveyed if epochs else task, schedule, ranks, bool(target_epochs))
+def plan_discovery(task: Task, config: Config, ranks: int) -> Phase:
+    schedule, size, target_epochs = config.schedule, config.preprocessing.image_size, config.objective.target_epochs
+    sampler = Sampler.for_discovery(task, schedule, ranks, bool(target_epochs))
     return Phase(
-        "discovery", sampler, epochs, schedule.weight_decay, schedule, size, config.augmentation, target_epochs
+        "discovery", sampler, schedule.epochs, schedule.weight_decay, schedule, size, config.augmentation, target_epochs
     )

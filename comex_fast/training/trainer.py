@@ -1,10 +1,13 @@
 """The parts that train, handed over ready. They hold no novel label and no test label."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch import Tensor
 
 from comex_fast.config import Config
+from comex_fast.data.task import Task
+from comex_fast.discovery.survey import Survey
 from comex_fast.encoders.own_module import OwnEncoder
 from comex_fast.machine.process import Machine, seed_torch
 from comex_fast.method.extensions import Extensions
@@ -17,9 +20,11 @@ from comex_fast.training.embedder import Embedder
 from comex_fast.training.feeds import Feed, ImageFeed
 from comex_fast.training.kernel_choice import KernelChoice
 from comex_fast.training.loop import fit
-from comex_fast.training.phases import Phase
+from comex_fast.training.phases import Phase, plan_discovery
 from comex_fast.training.renewal import renew_targets
 from comex_fast.training.step import Step
+from comex_fast.training.token_feed import TokenEmbedder
+from comex_kernels import class_attention
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,15 @@ class Trainer:
     kernels: KernelChoice = field(default_factory=KernelChoice)
     extensions: Extensions = field(default_factory=Extensions)
 
+    def plan_discovery(self, task: Task, survey: Survey | None) -> Phase:
+        """For ComEx and UNO, the unlabelled images that a survey has recognised count as base."""
+        config, ranks = self.config, self.machine.world.size
+        is_used = survey is not None and config.method != "simgcd"
+        surveyed = self.feed.trainable(task.with_labels(survey.labels) if survey and is_used else task)
+        if not len(surveyed.novel):  # A survey may find nothing novel.
+            return replace(plan_discovery(task, config, ranks), epochs=0)
+        return plan_discovery(surveyed, config, ranks)
+
     def build_step(self, phase: Phase) -> Step:
         self.feed.augment(phase.augmentation)
         (runtime, world), embedder, replaced = (
@@ -40,6 +54,8 @@ class Trainer:
         )
         if isinstance(embedder, Embedder):
             embedder.use(EncoderOps.on(runtime.backend, **replaced))
+        if isinstance(embedder, TokenEmbedder):
+            embedder.block.attend = partial(class_attention, backend=replaced.get("class_attention", runtime.backend))
         ops = Ops.on(runtime.backend, **replaced)
         objective = phase.objective(self.model.experts, self.config.objective, ops)
         if isinstance(objective, Discovery):

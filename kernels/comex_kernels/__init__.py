@@ -1,5 +1,6 @@
 """The operations of a ComEx step, from decoded pictures to the loss, each as fused kernels and in plain torch."""
 
+from comex_kernels.attention_op import class_attention
 from comex_kernels.backends import Backend
 from comex_kernels.colour_rows import Shares, pack_colours
 from comex_kernels.image_ops import colour_views, resized_crops
@@ -9,6 +10,7 @@ from comex_kernels.ops import cosine_logits, queue_aggregate, sinkhorn, swapped_
 __all__ = [
     "Backend",
     "Shares",
+    "class_attention",
     "colour_views",
     "cosine_logits",
     "norm_add_relu",

@@ -98,6 +98,10 @@ def run(name, dtype):
     elif name.startswith("sinkhorn-"):
         shape = [int(size) for size in name.removeprefix("sinkhorn-").split("x")]
         sinkhorn(torch.empty(shape, dtype=dtype), backend="triton")
+    elif name.startswith("attention-"):
+        heads, count, width = map(int, name.removeprefix("attention-").split("x"))
+        queries, tokens = torch.zeros(256, heads, width, requires_grad=True), torch.empty(9, count, width, dtype=dtype)
+        comex_kernels.class_attention(queries, tokens, torch.zeros(256, dtype=torch.long), "triton").sum().backward()
     elif name.startswith("encoder-"):
         encoder_step(name.removeprefix("encoder-"), dtype)
     else:

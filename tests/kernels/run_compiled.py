@@ -39,6 +39,7 @@ def head_calls():
         *(Call("sinkhorn", (units(*shape).detach(),), {}) for shape in [(2, 37, 9), (150, 200), (1100, 20)]),
         Call("queue_aggregate", queue, {"targets": shares(2, 70, 9), "sharp": 0.5}),
         Call("cosine_logits", (units(2, 70, 40), units(2, 19, 40)), {}),
+        Call("class_attention", (units(3, 6, 40), torch.randn(4, 37, 40).half(), torch.tensor([3, 0, 3])), {}),
         Call("swapped_cross_entropy", tables, {}),
     ]
 

@@ -12,7 +12,7 @@ import pytest
 import comex_kernels
 
 PACKAGE = Path(comex_kernels.__file__).parent
-HEADS = ["sinkhorn", "queue_aggregate", "cosine_logits", "swapped_cross_entropy"]
+HEADS = ["sinkhorn", "queue_aggregate", "cosine_logits", "swapped_cross_entropy", "class_attention"]
 ENCODER = ["resized_crops", "colour_views", "norm_relu", "norm_add_relu", "norm_relu_pool"]
 # Some text of `fused/tiles.py`, what it becomes, and what the check then says.
 FAULTS = {

@@ -29,8 +29,9 @@ def build(architecture, workloads):
     if architecture >= 80:
         assert [build for build in builds if build["spilled"]] == []
         assert [build for build in builds if build["has_dot"] and not build["tensor_cores"]] == []
-    if architecture == 90:
-        assert [build for build in builds if build["has_dot"] and not build["wgmma"]] == []
+    if architecture == 90:  # Class attention has 16 rows, too few for wgmma, and waits for memory anyway.
+        tall = [build for build in builds if not build["kernel"].startswith("attention")]
+        assert [build for build in tall if build["has_dot"] and not build["wgmma"]] == []
     return builds
 
 
@@ -77,3 +78,12 @@ def test_the_encoders_kernels(architecture):
             )
             <= 80
         )
+
+
+@pytest.mark.parametrize(
+    "architecture", [pytest.param(number, marks=[] if number == 90 else pytest.mark.slow) for number in SHARED_MEMORY]
+)
+def test_class_attention_for_small_and_base_transformers(architecture):
+    base = ["attention-12x257x768:fp16"] * (architecture >= 80)  # A T4 has too little shared memory, so torch runs it.
+    builds = build(architecture, ["attention-6x65x384:fp16:all", *base])
+    assert len({build["kernel"] for build in builds}) == 2

@@ -1,4 +1,4 @@
-"""What all four ops promise: clear errors, opcheck, compilation, 64-bit offsets and the right device."""
+"""What the head ops and class attention promise: clear errors, opcheck, compilation, 64-bit offsets and the device."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from comex_kernels import cosine_logits, queue_aggregate, sinkhorn, swapped_cross_entropy
+from comex_kernels import class_attention, cosine_logits, queue_aggregate, sinkhorn, swapped_cross_entropy
 from helpers import needs_triton
 from kernel_cases import DTYPES, aggregate64, assert_close, cosine64, distributions, unit_rows
 
@@ -31,6 +31,8 @@ LABELS = torch.zeros(2, dtype=torch.long)
         (lambda: cosine_logits(x(3, 4), x(2, 5)), ValueError, "feats has 4, prototypes has 5"),
         (lambda: cosine_logits(x(2, 3, 4), x(3, 2, 4)), ValueError, "do not broadcast"),
         (lambda: cosine_logits(x(3, 4), x(2, 4, device="meta")), ValueError, "prototypes is on meta"),
+        (lambda: class_attention(x(2, 3, 4), x(5, 6, 7), LABELS), ValueError, "queries must be"),
+        (lambda: class_attention(x(2, 3, 4), x(5, 6, 4), x(2)), TypeError, "rows must be"),
         (lambda: queue_aggregate(x(3, 4), x(5, 4), x(6, 2)), ValueError, "queue lengths"),
         (lambda: queue_aggregate(x(3, 4), x(5, 4), x(5, 2), targets=x(3, 3)), ValueError, "cluster counts"),
         (lambda: queue_aggregate(x(3, 4), x(5, 4), x(5, 2), sharp=0.5), ValueError, "need targets"),
@@ -65,6 +67,7 @@ def arguments(device, dtype=torch.float32):
         "sinkhorn": (rand(2, 5, 3), rand(2, 1, 3), 0.05, 3),
         "queue_aggregate": (*queue, 0.1, 0.5, 0.5),
         "cosine_logits": (rand(2, 5, 8, grad=True), rand(2, 3, 8, grad=True)),
+        "class_attention": (rand(2, 5, 8, grad=True), rand(3, 4, 8), LABELS.to(device)),
         "swapped_cross_entropy": (*tables, 4, 0.1),
     }
 

@@ -93,7 +93,8 @@ def test_two_parts_of_one_class_are_asked_about_once(opened, album, dinov2, tmp_
             if tab.text("#asked") == "What is this?":
                 tab.press("k")
         assert tab.text("#asked") == "Are these two the same?" and tab.page.locator("#shown img").count() == 2
-        pair = tuple(re.findall(r"novel-\d", tab.text("#why")))
+        pair = next(question.labels for question in comex_fast.questions(run) if question.kind == "same")
+        assert " and ".join(pair) in tab.text("#why")
         tab.press(key)
     with opened(run) as tab:
         assert len(tab.sizes()) == (6 if key == "y" else 7)

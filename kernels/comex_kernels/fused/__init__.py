@@ -1,5 +1,6 @@
 """The Triton backend, with the same functions as `comex_kernels.plain`."""
 
+from comex_kernels.fused.attention import class_attention
 from comex_kernels.fused.colour import colour_views
 from comex_kernels.fused.cosine import cosine_logits
 from comex_kernels.fused.crops import resized_crops
@@ -13,6 +14,7 @@ from comex_kernels.fused.stem import stem_convolution
 
 __all__ = [
     "INTERPRETED",
+    "class_attention",
     "colour_views",
     "cosine_logits",
     "norm_add_relu",

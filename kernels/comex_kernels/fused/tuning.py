@@ -52,7 +52,7 @@ def run_fastest(launcher: Callable[..., None], candidates: Sequence[C], first: T
     elif INTERPRETED or len(candidates) == 1:  # The interpreter runs one program after another.
         candidate = min(candidates, key=lambda each: each.programs)
     else:
-        key = launcher, timing.signature(first, *rest)
+        key = launcher, tuple(candidates), timing.signature(first, *rest)
         if key not in chosen and timing.is_allowed(first.device):
             trials = [partial(launcher, each, first, *rest) for each in candidates]
             sound = _agreeing(trials, [arg for arg in rest if isinstance(arg, Tensor)])

@@ -1,5 +1,6 @@
 """The torch backend, with the same functions as `comex_kernels.fused`."""
 
+from comex_kernels.plain.attention import class_attention
 from comex_kernels.plain.colour import colour_views
 from comex_kernels.plain.crops import resized_crops
 from comex_kernels.plain.heads import (
@@ -15,6 +16,7 @@ from comex_kernels.plain.sinkhorn_knopp import sinkhorn
 __all__ = [
     "MIXTURE_FLOOR",
     "NORM_FLOOR",
+    "class_attention",
     "colour_views",
     "cosine_logits",
     "norm_add_relu",
