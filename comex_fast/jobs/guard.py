@@ -31,7 +31,8 @@ def tuning_helps(trainer: Trainer, task: Task, requested: Config, run: RunFolder
     if (stored := world.gather(read_json(run.guard) if run.guard.exists() else None)[0]) is not None:
         return stored["tunes"]
     count, scratch = len(task.base_names), RunFolder(run.path / ".trial")
-    scores, flop = {}, 0
+    scores: dict[str, float] = {}
+    flop = 0
     if count >= 2 * _FEWEST_HIDDEN:
         classes = np.random.default_rng(requested.schedule.seed).permutation(count)
         hidden = classes[: max(_FEWEST_HIDDEN, round(_HIDDEN_SHARE * count))]

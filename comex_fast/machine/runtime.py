@@ -76,7 +76,9 @@ def best_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
     features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+    # Without AMX, which a virtual machine may hide, Intel's cores convolve more slowly in bf16 than in fp32.
+    is_faster = features.get("amx_bf16") or (features.get("avx512_bf16") and "Intel" not in features["cpu_name"])
+    return "bf16" if is_faster else "fp32"
 
 
 def wait_for(device: torch.device) -> None:

@@ -14,7 +14,7 @@ class Queue(nn.Module):
     overcluster_targets: Tensor
     count: Tensor
 
-    def __init__(self, heads: int, views: int, size: int, proj_dim: int, clusters: tuple[int, int]) -> None:
+    def __init__(self, heads: int, views: int, size: int, proj_dim: int, clusters: tuple[int, ...]) -> None:
         super().__init__()
         self.size = size
         self.register_buffer("feats", torch.zeros(len(clusters), heads, views, size, proj_dim))

@@ -194,6 +194,8 @@ class Review:
     def _show(self, unprotected: Sequence[set[int]] = (set(), set())) -> Sorting:
         """Bring the files up to date. The `unprotected` cells are written again, for a spreadsheet to keep as text."""
         sorting = self._stored()
+        if sorting.classes.clusters > self.journal.note("clusters", 0):  # `refine --add` may have been killed.
+            self.journal.write(clusters=sorting.classes.clusters)
         for file, typed in zip(self.files, unprotected, strict=True):
             earlier, wanted = self.journal.versions(file.path.name), file.cells(sorting)
             changes: Cells = changed_cells(cells_after(earlier), wanted)

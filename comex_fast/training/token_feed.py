@@ -132,7 +132,7 @@ class TokenFeed(Feed):
                 self.tokeniser, loader, np.arange(len(missing)), source.machine, self.views, source.recipe
             ):
                 loader.check_unchanged(batch)
-                tokens[np.isin(batch, list(loader.damaged))] = 0
+                tokens.numpy()[np.isin(batch, list(loader.damaged))] = 0
                 yield tokens.numpy()
 
         store = TokenStore(cache_dir, hashlib.sha256(key.encode()).hexdigest()[:32], record)

@@ -136,9 +136,8 @@ def swapped_cross_entropy(
 
     Returns [H, V, Nb + Nn], scaled so that its mean is the mean over all pairs of views.
     """
-    if labels.shape == (0,) and _is_expert_layout(
-        *(own.shape for own in (base_logits, novel_logits, labels, targets)), num_base_classes
-    ):
+    has_layout = _is_expert_layout(base_logits.shape, novel_logits.shape, labels.shape, targets.shape, num_base_classes)
+    if has_layout and not len(labels):
         tables = _with_a_labelled_row(base_logits, novel_logits, num_base_classes)
         arguments = *tables, labels.new_zeros(1), targets, max(1, num_base_classes), temperature
         return swapped_cross_entropy(*arguments, backend=backend)[..., 1:]
@@ -148,7 +147,7 @@ def swapped_cross_entropy(
         raise TypeError(f"labels must be int32 or int64, not {labels.dtype}")
     if labels.device != targets.device:
         raise ValueError(f"labels is on {labels.device}, but the other arguments are on {targets.device}")
-    if not _is_expert_layout(base_logits.shape, novel_logits.shape, labels.shape, targets.shape, num_base_classes):
+    if not has_layout:
         shapes = _shapes(base_logits=base_logits, novel_logits=novel_logits, labels=labels, targets=targets)
         raise ValueError(
             f"with {num_base_classes} base classes, {shapes} are not two or more views of the class experts' "

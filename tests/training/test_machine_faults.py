@@ -93,3 +93,17 @@ def test_timing_the_kernels_leaves_the_caller_s_compiled_code_alone(device, monk
     race({"sinkhorn": [Call("sinkhorn", (torch.rand(4, 3, device=device),), {})]}, machine)
     own(torch.ones(2))
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "features", "expected"),
+    [
+        ("AMD EPYC", ["avx512_bf16"], "bf16"),
+        ("AMD EPYC", [], "fp32"),
+        ("Intel Xeon", ["avx512_bf16", "amx_bf16"], "bf16"),
+        ("Intel Xeon", ["avx512_bf16"], "fp32"),
+    ],
+)
+def test_a_cpu_trains_in_bf16_only_where_that_is_faster(name, features, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name} | dict.fromkeys(features, True))
+    assert runtime.best_precision(torch.device("cpu")) == expected
