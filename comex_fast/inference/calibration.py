@@ -14,6 +14,8 @@ _PENALTY = 0.05
 _ITERATIONS = 60
 # Unit features need large weights, and L-BFGS reaches them sooner when it works on a tenth of their size.
 _SCALE = 10.0
+# A class without images has no best bias: a search would lower it for as long as it went on.
+_EMPTY_BIAS = -1e4
 
 
 def choose_images(base: int, novel: int, seed: int, classes: int | None) -> tuple[np.ndarray, np.ndarray]:
@@ -28,8 +30,18 @@ def choose_images(base: int, novel: int, seed: int, classes: int | None) -> tupl
 
 def fit_readout(readout: nn.Linear, features: Tensor, labels: Tensor) -> None:
     """features [N, D], labels [N] over base classes and then clusters"""
-    inputs, labels = normalize(features.to(readout.weight), dim=-1), labels.to(readout.weight.device)
-    weight, bias = (torch.zeros_like(parameter, requires_grad=True) for parameter in (readout.weight, readout.bias))
+    units = normalize(features.to(readout.weight), dim=-1)
+    present, places = labels.to(units.device).unique(return_inverse=True)
+    centre = units.mean(0)  # Uncentred, the weights and the bias trade against each other, and converge slowly.
+    weight, bias = _regression(units - centre, places, len(present))
+    with torch.no_grad():
+        readout.weight.zero_()[present] = weight
+        readout.bias.fill_(_EMPTY_BIAS)[present] = bias - weight @ centre
+
+
+def _regression(inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    weight = inputs.new_zeros(classes, inputs.shape[1], requires_grad=True)
+    bias = inputs.new_zeros(classes, requires_grad=True)
     optimiser = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
@@ -40,4 +52,4 @@ def fit_readout(readout: nn.Linear, features: Tensor, labels: Tensor) -> None:
         return loss
 
     optimiser.step(objective)
-    readout.load_state_dict({"weight": _SCALE * weight.detach(), "bias": bias.detach()})
+    return _SCALE * weight.detach(), bias.detach()

@@ -33,3 +33,14 @@ def test_calibration_restores_the_base_classes_and_changes_nothing_else(tmp_path
     assert calibrated["task_aware"] == plain["task_aware"]
     assert calibrated["task_agnostic"]["base"] > plain["task_agnostic"]["base"]
     assert comex_fast.evaluate(tmp_path / "True", device="cpu", precision="fp32") == calibrated
+
+
+@pytest.mark.parametrize("rows", [10, 300])
+def test_rounding_does_not_move_the_fit_even_with_an_empty_cluster(rows):
+    torch.manual_seed(0)
+    features, labels = 3 + torch.randn(rows, 16), torch.arange(rows) % 4
+    first, second = torch.nn.Linear(16, 5), torch.nn.Linear(16, 5)
+    fit_readout(first, features, labels)
+    fit_readout(second, features + 1e-6 * torch.randn_like(features), labels)
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=1e-3)
+    assert not first(normalize(features, dim=-1)).softmax(-1)[:, 4].any()
