@@ -2,14 +2,18 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import embedding_bag, normalize
 
+from comex_fast.discovery.neighbours import graph_neighbours
 from comex_fast.discovery.whitening import within_class_whitening
 from comex_kernels import sinkhorn
 
 _SHRINKAGE = 0.1
 _AXES = 128
-_EPSILON = 0.02
+_NEIGHBOURS = 15
+# A softer plan lets the centres of kindred classes fall together. With fewer iterations Sinkhorn does not converge, and
+# the clusters swing from round to round.
+_EPSILON, _ITERATIONS = 0.02, 30
 _ROUNDS = 30
 _STARTS = 3
 
@@ -19,6 +23,12 @@ def without_nuisance(base: Tensor, labels: Tensor, novel: Tensor) -> Tensor:
     whitened = (novel - novel.mean(0)) @ within_class_whitening(base, labels, _SHRINKAGE)
     axes = torch.linalg.eigh(whitened.T @ whitened).eigenvectors
     return normalize(whitened @ axes[:, -_AXES:], dim=-1)
+
+
+def smoothed(units: Tensor, classes: int) -> Tensor:
+    """Each row averaged with its nearest rows, which keeps what they share."""
+    neighbours = graph_neighbours(units, _NEIGHBOURS, classes).to(units.device)
+    return normalize(embedding_bag(neighbours, units), dim=-1)
 
 
 def balanced_cosines(units: Tensor, count: int, start: Tensor | None, seed: int) -> Tensor:
@@ -35,9 +45,9 @@ def balanced_cosines(units: Tensor, count: int, start: Tensor | None, seed: int)
 
 def _settled(units: Tensor, centres: Tensor) -> Tensor:
     for _ in range(_ROUNDS):
-        centres = normalize(sinkhorn(units @ centres.T, _EPSILON).T @ units, dim=-1)
+        centres = normalize(sinkhorn(units @ centres.T, _EPSILON, _ITERATIONS).T @ units, dim=-1)
     return units @ centres.T
 
 
 def _fit(cosines: Tensor) -> float:
-    return float((sinkhorn(cosines, _EPSILON) * cosines).sum())
+    return float((sinkhorn(cosines, _EPSILON, _ITERATIONS) * cosines).sum())

@@ -80,6 +80,12 @@ class Experts(nn.Module):
             own.copy_(torch.where(centres.norm(dim=-1, keepdim=True) > 1e-3, normalize(centres, dim=-1), own))
 
     @torch.no_grad()
+    def share_base_prototypes(self) -> None:
+        """Start the base-batch expert from the pretrained one. A short discovery would not train it from nothing."""
+        if self.base_batch is not None:
+            self.base_batch[: self.num_base] = self.base_class
+
+    @torch.no_grad()
     def normalise_prototypes(self) -> None:
         """Scale the prototypes in training to unit length, so that the next step's logits are cosines."""
         for prototypes in (self.base_class, self.base_batch, *self.novel):

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from comex_fast.data.task import Task
-from comex_fast.discovery.balanced import balanced_cosines, without_nuisance
+from comex_fast.discovery.balanced import balanced_cosines, smoothed, without_nuisance
 from comex_fast.features.sources import LiveFeatures
 from comex_fast.method.stored_targets import StoredDiscovery
 from comex_fast.runs.folder import RunFolder, write_tensors
@@ -20,11 +20,14 @@ def renew_targets(
 ) -> None:
     """After the first time, the clusters start from the last ones, and so keep their numbers."""
     world, settings, sizes = source.machine.world, objective.settings, objective.experts.clusters
+    if not epoch:
+        objective.experts.share_base_prototypes()
     with FlopCounterMode(display=False) as passes:
         summaries = summarise(source, task, seed)
     if world.is_first:
         with FlopCounterMode(display=False) as clustering:
             units = without_nuisance(*(part.to(objective.targets.device) for part in summaries))
+            units = smoothed(units, sizes[0])
             for own in objective.targets.split(sizes, 1):
                 cosines = balanced_cosines(units, own.shape[1], own if epoch else None, seed)
                 own.copy_(objective.ops.sinkhorn(cosines, settings.sinkhorn_epsilon, settings.sinkhorn_iters))

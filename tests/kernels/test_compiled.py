@@ -21,7 +21,7 @@ FAULTS = {
     "race": (
         "stack + (index * height + rows[:, None]) * width + cols[None, :]\n    tl.store",
         "stack + rows[:, None] * width + cols[None, :]\n    tl.store",
-        "program instance",
+        "(write-write)",
     ),
 }
 
