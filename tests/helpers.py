@@ -153,9 +153,12 @@ def correct(run, *pairs):
     write_csv(run / "corrections.csv", ["path", "label"], pairs)
 
 
-def thawed(name, target):
+def thawed(name, target, run="run"):
     """A copy of a run in tests/runs/ with its pictures, as if it had been trained in `target`."""
     root = shutil.copytree(Path(__file__).parent / "runs" / name, target)
+    if run != "run":
+        shutil.rmtree(root / "run")
+        (root / run).rename(root / "run")
     was, now = {"reviewed": "/photos/", "unfinished-fast": "/photos/fast/"}[name], f"{root}/"
     for file in (root / "run").iterdir():
         if file.suffix in (".json", ".csv"):

@@ -15,7 +15,7 @@ import comex_fast
 from comex_fast.cli import main
 from comex_fast.presets import RECIPES
 from comex_fast.runs.folder import FORMAT, RunFolder
-from helpers import assert_same_weights, command, labels_of, read_rows, thawed, tiny
+from helpers import command, labels_of, read_rows, thawed, tiny
 
 STORED = Path(__file__).parent / "runs"
 
@@ -33,6 +33,12 @@ def run(stored, tmp_path):
 def answers(run):
     rows = read_rows(run / "assignments.csv")
     return {row["path"]: (row["label"], row["kind"], float(row["confidence"])) for row in rows}
+
+
+def assert_trained_alike(*files):
+    """The readout is fitted after training, and the earlier fit stopped farther from its optimum."""
+    weights = ({name: own for name, own in load_file(file).items() if "readout" not in name} for file in files)
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
 
 
 def test_it_scores_and_answers_as_it_did(stored, run):
@@ -54,7 +60,8 @@ def test_it_predicts_and_exports(stored, run):
 def test_it_resumes_from_its_checkpoint_in_the_middle_of_discovery(stored, run):
     (run / "model.safetensors").unlink()
     comex_fast.train(RunFolder(run).read_config(requested=True).with_settings(out=run))
-    assert_same_weights(run, stored, tolerance=1e-3)
+    assert_trained_alike(run / "model.safetensors", stored / "model.safetensors")
+    assert labels_of(run) == labels_of(stored)
 
 
 def test_the_losses_follow_the_curve_that_the_first_release_gave(tmp_path):
@@ -91,6 +98,19 @@ def test_a_run_that_release_0_1_reviewed_opens_with_every_answer(first, tmp_path
     assert review.undoable() is None
 
 
+def test_a_reviewed_run_of_format_2_opens_with_its_journal(tmp_path):
+    root = thawed("reviewed", tmp_path / "photos", "run-2")
+    expected, review = json.loads((root / "expected-2.json").read_text()), comex_fast.open_review(root / "run")
+    assert review.labels() == {str(root / path): label for path, label in expected["review"].items()}
+    review.undo()
+    labels = {str(root / path): label for path, label in expected["undone"].items()}
+    assert review.labels() == labels
+    kept = {path: label for path, label in labels.items() if label != "(discard)"}
+    assert [answer.label for answer in comex_fast.load(root / "run").predict(list(kept))] == list(kept.values())
+    comex_fast.refine(root / "run")
+    assert labels_of(root / "run") == kept
+
+
 def test_a_fast_run_of_release_0_1_goes_on_with_its_own_settings(tmp_path, monkeypatch):
     root = thawed("unfinished-fast", tmp_path / "fast")
     monkeypatch.setitem(RECIPES["fast"], "cifar10", RECIPES["fast"]["cifar100-50"])
@@ -100,11 +120,7 @@ def test_a_fast_run_of_release_0_1_goes_on_with_its_own_settings(tmp_path, monke
             "cifar10", recipe="fast", **settings, precision="fp32", compile=False, report=False, device="cpu"
         )
     )
-    weights, expected = load_file(root / "run/model.safetensors"), load_file(root / "finished.safetensors")
-    trained = [name for name in expected if not name.startswith("readout")]
-    torch.testing.assert_close(
-        {name: weights[name] for name in trained}, {name: expected[name] for name in trained}, rtol=0, atol=1e-3
-    )
+    assert_trained_alike(root / "run/model.safetensors", root / "finished.safetensors")
 
 
 def test_a_run_with_settings_that_are_gone_opens_and_says_what_it_lacks(tmp_path, caplog):

@@ -32,5 +32,8 @@ def test_a_run_compiled_on_two_ranks_opens_in_one_eager_process(tmp_path):
     assert run.stdout.count("task-aware") == 1
     stored = json.loads((tmp_path / "metrics.json").read_text())
     (tmp_path / "model.safetensors").unlink()  # So that it is rebuilt from the checkpoint.
-    stored["cost"]["seconds"] = ANY  # The last stages are timed again.
-    assert comex_fast.train(tiny(tmp_path)) == stored
+    stages = json.loads((tmp_path / "cost.json").read_text())
+    assert comex_fast.train(tiny(tmp_path)) == stored | {"cost": ANY}
+    # Each of the two ranks fitted the classifier, and now one does. No other stage's arithmetic changes.
+    again = json.loads((tmp_path / "cost.json").read_text())
+    assert [name for name in stages if again[name]["flop"] != stages[name]["flop"]] == ["calibration"]
