@@ -46,13 +46,17 @@ def _as_labels(sorting: Sorting, corrections: Cells) -> Cells:
 
 
 def _lost_names(sorting: Sorting, labels: Cells) -> Cells:
-    """The clusters whose name came from corrections that are now all gone or changed."""
+    """The clusters whose name came from corrections, and that no correction calls so any more."""
 
     def stands(digest: int, number: int) -> bool:
         given = sorting.class_labels[sorting.corrections[digest]] if digest in sorting.corrections else ""
         return labels.get(digest, given) == sorting.class_labels[number]
 
-    touched = {number: by for number, by in sorting.said.named_by.items() if labels.keys() & by}
+    examples = {number: set(by) for number, by in sorting.said.named_by.items() if by}
+    for digest, number in sorting.corrections.items():
+        if number in examples:
+            examples[number].add(digest)
+    touched = {number: by for number, by in examples.items() if labels.keys() & by}
     return {number: "" for number, by in touched.items() if not any(stands(digest, number) for digest in by)}
 
 

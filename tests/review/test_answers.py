@@ -76,6 +76,17 @@ def test_a_name_goes_with_the_correction_that_gave_it(run):
     assert labels_of(run) == before
 
 
+def test_a_name_stays_for_as_long_as_any_correction_gives_it(run):
+    before, (first, second) = labels_of(run), photos_of(run, "small")[:2]
+    correct(run, (first, "heron"))
+    comex_fast.open_review(run).move([second], "heron")
+    correct(run, (first, "egret"), (second, "heron"))
+    labels = comex_fast.open_review(run).labels()
+    assert (labels[first], labels[second]) == ("egret", "heron")
+    correct(run)
+    assert comex_fast.open_review(run).labels() == before
+
+
 def test_undo_reaches_across_refine_and_a_restart(mixed):
     review = comex_fast.open_review(mixed)
     before = review.labels()
