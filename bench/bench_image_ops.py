@@ -12,7 +12,7 @@ import torch
 from bench.feeds import CONFIG
 from bench.measure import DEVICE, ON_GPU, as_in_training
 from bench.op_cases import measure_beside
-from comex_fast.data.crops import pixel_boxes, random_crops
+from comex_fast.data.batching.crops import pixel_boxes, random_crops
 from comex_fast.encoders.from_scratch import resnet18
 from comex_fast.ops import EncoderOps
 from comex_fast.training.kernel_race import both_ways

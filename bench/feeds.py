@@ -11,11 +11,11 @@ from torch import Tensor
 from bench.null_gpu import has_no_values
 from bench.steps import FAST_SIZE, ROWS
 from comex_fast import Config, InputError, preset
-from comex_fast.data.batch_loader import BatchLoader
+from comex_fast.data.batching.batch_loader import BatchLoader
+from comex_fast.data.batching.pixel_loader import PixelLoader
+from comex_fast.data.finding.index import index_folder
 from comex_fast.data.images import Images
-from comex_fast.data.index import index_folder
 from comex_fast.data.pack import Pack
-from comex_fast.data.pixel_loader import PixelLoader
 from comex_fast.data.task import Task
 from comex_fast.encoders.from_scratch import smallnet
 from comex_fast.jobs.pack import pack

@@ -23,8 +23,8 @@ from bench.feeds import CONFIG, imagenet_feed
 from bench.measure import DEVICE, as_in_training
 from bench.pillow_views import PillowViews
 from bench.steps import ROWS
-from comex_fast.data.colour import Colour
-from comex_fast.data.index import index_folder
+from comex_fast.data.batching.colour import Colour
+from comex_fast.data.finding.index import index_folder
 from comex_fast.files import write_json
 from comex_fast.machine.runtime import Runtime, hardware_name, wait_for
 from comex_fast.ops import EncoderOps

@@ -21,7 +21,7 @@ from bench.baseline import BaselineHeads
 from bench.measure import as_in_training
 from bench.pillow_views import PillowViews
 from comex_fast.config import Config
-from comex_fast.data.sources import load_benchmark
+from comex_fast.data.finding.sources import load_benchmark
 from comex_fast.data.task import Task
 from comex_fast.evaluation.metrics import matched
 from comex_fast.files import write_json

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from comex_fast import preset
+from comex_fast.data.decoding.probing import Kind
 from comex_fast.data.file_names import pack_names
 from comex_fast.data.pack import CONTENT_START, RECORD, TEST, TRAIN, Tables, finish
-from comex_fast.data.probing import Kind
 from comex_fast.jobs.opening import read_task
 from comex_fast.machine.process import started
 from comex_fast.runs.manifest import Manifest

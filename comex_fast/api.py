@@ -208,7 +208,7 @@ def _sorted_out(**arguments: Any) -> "tuple[dict[str, Any], PythonInputs]":
     """Names and paths as settings, and the other arguments as the objects that a job is given."""
     from torch import nn
 
-    from comex_fast.data.datasets import Datasets
+    from comex_fast.data.finding.datasets import Datasets
     from comex_fast.jobs.python_inputs import PythonInputs
 
     settings = {name: value for name, value in arguments.items() if isinstance(value, str | os.PathLike)}

@@ -58,7 +58,7 @@ def test_200_megapixels_with_little_memory_are_decoded_small_or_skipped_by_name(
     program = """
 import resource, sys
 from PIL import Image
-from comex_fast.data.pictures import least_side, read_picture, why_unreadable
+from comex_fast.data.decoding.pictures import least_side, read_picture, why_unreadable
 Image.MAX_IMAGE_PIXELS = None
 used = next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith("VmData"))
 resource.setrlimit(resource.RLIMIT_DATA, (used + 150_000_000,) * 2)

@@ -12,9 +12,9 @@ from torchvision.datasets import ImageFolder
 
 import comex_fast
 from comex_fast import InputError, preset
-from comex_fast.data.datasets import read_labelled_dataset
-from comex_fast.data.index import list_files
-from comex_fast.data.labels import read_labelled
+from comex_fast.data.finding.datasets import read_labelled_dataset
+from comex_fast.data.finding.index import list_files
+from comex_fast.data.finding.labels import read_labelled
 from comex_fast.errors import Stopped
 from comex_fast.training.phases import plan_discovery
 from comex_fast.training.step import Step

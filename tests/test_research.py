@@ -11,7 +11,7 @@ from torchvision.transforms.functional import to_tensor
 
 import comex_fast
 from comex_fast import InputError, preset
-from comex_fast.data.sources import load_benchmark
+from comex_fast.data.finding.sources import load_benchmark
 from helpers import (
     album_config,
     assert_same_weights,

@@ -1,1 +1,1 @@
-"""Sources and splits, sampling, augmentation and the loaders."""
+"""Collections of pictures and the tasks on them, and how they are found, decoded and batched."""

@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
+from comex_fast.data.decoding.pictures import read_picture, upright_rgb, why_unreadable
+from comex_fast.data.decoding.probing import Kind, digest_of, file_digest
 from comex_fast.data.pack import Pack
-from comex_fast.data.pictures import read_picture, upright_rgb, why_unreadable
-from comex_fast.data.probing import Kind, digest_of, file_digest
 
 Fetch = Callable[[], Image.Image]
 Named = tuple[str, int]

@@ -8,8 +8,8 @@ from typing import IO, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from comex_fast.data.decoding.probing import Kind, digest_of
 from comex_fast.data.file_names import unpack_names
-from comex_fast.data.probing import Kind, digest_of
 from comex_fast.errors import InputError
 
 FORMAT = 1

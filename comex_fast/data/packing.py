@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from comex_fast.data.pictures import Unreadable, least_side, read_picture, why_unreadable
-from comex_fast.data.probing import Kind, digest_of, probe
+from comex_fast.data.decoding.pictures import Unreadable, least_side, read_picture, why_unreadable
+from comex_fast.data.decoding.probing import Kind, digest_of, probe
 
 _JPEG_QUALITY = 90
 

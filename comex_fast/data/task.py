@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from comex_fast.data.decoding.pictures import why_unreadable
 from comex_fast.data.images import Images
-from comex_fast.data.pictures import why_unreadable
 
 UNKNOWN = -1
 

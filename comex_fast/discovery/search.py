@@ -14,7 +14,7 @@ from comex_fast.discovery.groups import group_sums, renumbered
 from comex_fast.discovery.merging import merged
 from comex_fast.discovery.neighbours import nearest_others
 from comex_fast.discovery.outliers import find_outliers
-from comex_fast.discovery.settling import Settler
+from comex_fast.discovery.refinement import Refiner
 from comex_fast.discovery.space import Space, denoised
 
 NO_CLASS = -1
@@ -56,27 +56,28 @@ def _search_joined(
     space = Space.fit(features, given, rng)
     units = space.place(features)
     neighbours, near_ones = _neighbours(denoised(units))
-    settler = Settler(units, near_ones, given)
-    graph = _graph(settler.neighbours)
+    refiner = Refiner(units, near_ones, given)
+    graph = _graph(refiner.neighbours)
     pieces = communities(graph, given, max(3, len(given) / _ROWS_FOR_EACH_RESOLUTION), rng)
 
     def grouped(fewest: int, most: float) -> np.ndarray:
-        groups = settler.with_claims(settler.settled(merged(graph, units, pieces, given, fewest), 3), fewest)
-        groups = settler.without_weak(settler.without_seams(groups, fewest), fewest, most)
-        return settler.settled(settler.without_seams(groups, fewest), 10)
+        groups = refiner.refined(merged(graph, units, pieces, given, fewest), 3)
+        groups = refiner.with_parts_of_known_classes(groups, fewest)
+        groups = refiner.without_weak(refiner.with_halves_joined(groups, fewest), fewest, most)
+        return refiner.refined(refiner.with_halves_joined(groups, fewest), 10)
 
     wanted = classes + (count or 0)
     groups = grouped(0, math.inf if count is None else wanted)
     if groups.max() + 1 < wanted:
         groups = _split_until(grouped(wanted, wanted), units, given, wanted)
-    cosines = settler.fit(groups).own
-    strays = find_outliers(features, neighbours, cosines, groups, given)
-    is_clutter = np.bincount(groups, strays) > np.bincount(groups) / 2
+    cosines = refiner.fit(groups).own
+    outliers = find_outliers(features, neighbours, cosines, groups, given)
+    is_clutter = np.bincount(groups, outliers) > np.bincount(groups) / 2
     is_clutter[:classes] = False
-    # A group that is mostly strays goes whole. It stays whole where that would leave no class, or fewer than asked for.
+    # A group of mostly outliers goes whole. It stays whole where that would leave no class, or fewer than asked for.
     may_go = count is None and not is_clutter.all()
-    strays[is_clutter[groups]] = may_go
-    return Found(_largest_first(np.where(strays, NO_CLASS, groups)[bursts], classes), space), cosines
+    outliers[is_clutter[groups]] = may_go
+    return Found(_largest_first(np.where(outliers, NO_CLASS, groups)[bursts], classes), space), cosines
 
 
 def _neighbours(units: Tensor) -> tuple[np.ndarray, np.ndarray]:

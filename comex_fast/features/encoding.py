@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from comex_fast.config import Augmentation
-from comex_fast.data.colour import Colour, draw_colours, standardise
-from comex_fast.data.crops import Crops, evaluation_crops, random_crops
-from comex_fast.data.loader import Loader, upload
-from comex_fast.data.prefetch import prefetched
+from comex_fast.data.batching.colour import Colour, draw_colours, standardise
+from comex_fast.data.batching.crops import Crops, evaluation_crops, random_crops
+from comex_fast.data.batching.loader import Loader, upload
+from comex_fast.data.batching.prefetch import prefetched
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.machine.process import Machine, return_freed_memory
 from comex_fast.progress_bars import with_progress

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from comex_fast.config import Augmentation
+from comex_fast.data.batching.loader import Loader
+from comex_fast.data.decoding.probing import digest_of
 from comex_fast.data.images import Images
-from comex_fast.data.loader import Loader
-from comex_fast.data.probing import digest_of
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.features.encoding import PLAIN, encode
 from comex_fast.features.store import FeatureStore, Key

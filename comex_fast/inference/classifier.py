@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from comex_fast.data.datasets import Picture, as_image, as_many
+from comex_fast.data.batching.torch_loader import TorchLoader
+from comex_fast.data.decoding.pictures import Unreadable, least_side, read_picture, upright_rgb
+from comex_fast.data.finding.datasets import Picture, as_image, as_many
 from comex_fast.data.images import Images
-from comex_fast.data.pictures import Unreadable, least_side, read_picture, upright_rgb
-from comex_fast.data.torch_loader import TorchLoader
 from comex_fast.errors import InputError
 from comex_fast.features.encoding import BATCH, encode
 from comex_fast.inference.naming import Classes, Naming

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from comex_fast.config import Preprocessing
-from comex_fast.data.colour import standardise
+from comex_fast.data.batching.colour import standardise
 from comex_fast.errors import TrainingError, import_extra
 from comex_fast.inference.classifier import Classifier
 

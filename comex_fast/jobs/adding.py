@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from comex_fast.config import Config, Execution
+from comex_fast.data.decoding.pictures import why_unreadable
+from comex_fast.data.finding.index import index_files, list_files
 from comex_fast.data.images import Images
-from comex_fast.data.index import index_files, list_files
-from comex_fast.data.pictures import why_unreadable
 from comex_fast.errors import InputError
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.manifest import HELD_OUT

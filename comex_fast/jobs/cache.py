@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from comex_fast.data.index import index_place
+from comex_fast.data.finding.index import index_place
 from comex_fast.features import token_store
 from comex_fast.features.store import FeatureStore
 

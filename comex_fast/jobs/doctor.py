@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from comex_fast.config import Execution
-from comex_fast.data.batch_loader import BatchLoader
-from comex_fast.data.crops import random_crops
-from comex_fast.data.index import index_folder
-from comex_fast.data.torch_loader import TorchLoader
+from comex_fast.data.batching.batch_loader import BatchLoader
+from comex_fast.data.batching.crops import random_crops
+from comex_fast.data.batching.torch_loader import TorchLoader
+from comex_fast.data.finding.index import index_folder
 from comex_fast.encoders.from_scratch import resnet18
 from comex_fast.errors import TrainingError
 from comex_fast.machine.process import using

@@ -9,11 +9,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from comex_fast.config import Config
-from comex_fast.data.datasets import as_many, read_dataset
+from comex_fast.data.decoding.pictures import why_unreadable
+from comex_fast.data.decoding.probing import Kind
+from comex_fast.data.finding.datasets import as_many, read_dataset
+from comex_fast.data.finding.index import index_folder
 from comex_fast.data.images import Images
-from comex_fast.data.index import index_folder
-from comex_fast.data.pictures import why_unreadable
-from comex_fast.data.probing import Kind
 from comex_fast.errors import InputError, some_of
 from comex_fast.jobs.opening import stored_features, trained_model
 from comex_fast.machine.process import Machine, seed_torch, using

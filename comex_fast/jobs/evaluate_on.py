@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
+from comex_fast.data.finding.labels import read_labelled
+from comex_fast.data.finding.photos import numbered_classes
 from comex_fast.data.images import Images
-from comex_fast.data.labels import read_labelled
-from comex_fast.data.photos import numbered_classes
 from comex_fast.errors import InputError, some_of
 from comex_fast.evaluation.metrics import Metrics
 from comex_fast.evaluation.pile import under_one_match

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from comex_fast.config import Config
-from comex_fast.data.colour import standardise
-from comex_fast.data.crops import evaluation_crops
+from comex_fast.data.batching.colour import standardise
+from comex_fast.data.batching.crops import evaluation_crops
 from comex_fast.data.task import Task
 from comex_fast.discovery.spectral import graph_clusters
 from comex_fast.discovery.survey import Survey, survey

@@ -10,9 +10,9 @@ from PIL import Image
 
 from comex_fast.config import Config
 from comex_fast.csv_input import PATH_COLUMN, read_table
+from comex_fast.data.decoding.pictures import SMALLEST_SIDE, read_picture
 from comex_fast.data.file_names import pack_names, unpack_names
 from comex_fast.data.images import Images
-from comex_fast.data.pictures import SMALLEST_SIDE, read_picture
 from comex_fast.data.task import UNKNOWN, Task, Truth
 from comex_fast.errors import InputError, some_of
 from comex_fast.evaluation.scoring import Labelled

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from comex_fast.config import DATASET, Config
+from comex_fast.data.finding.photos import load_photos
+from comex_fast.data.finding.sources import load_benchmark
 from comex_fast.data.images import Images, Named
-from comex_fast.data.photos import load_photos
-from comex_fast.data.sources import load_benchmark
 from comex_fast.data.task import Task, Truth
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.errors import InputError, some_of

@@ -13,12 +13,12 @@ from PIL import Image
 from tqdm import tqdm
 
 from comex_fast import limits
+from comex_fast.data.decoding.probing import Kind, probe
 from comex_fast.data.file_names import pack_names
-from comex_fast.data.index import NO_CLASS_FOLDER
-from comex_fast.data.layouts import has_layout, read_layout
+from comex_fast.data.finding.index import NO_CLASS_FOLDER
+from comex_fast.data.finding.layouts import has_layout, read_layout
 from comex_fast.data.pack import CONTENT_START, LOOSE, RECORD, TEST, TRAIN, Tables, finish, is_pack
 from comex_fast.data.packing import pack_files, reason_for
-from comex_fast.data.probing import Kind, probe
 from comex_fast.errors import InputError, some_of
 from comex_fast.files import PARTIAL_SUFFIX, exclusively, keep_mode
 from comex_fast.progress_bars import redraw_seconds

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from PIL import Image
 
+from comex_fast.data.decoding.pictures import Unreadable, least_side, read_picture
+from comex_fast.data.decoding.probing import Kind, probe
 from comex_fast.data.file_names import is_picture_name
-from comex_fast.data.index import walk
-from comex_fast.data.pictures import Unreadable, least_side, read_picture
-from comex_fast.data.probing import Kind, probe
+from comex_fast.data.finding.index import walk
 from comex_fast.errors import InputError
 from comex_fast.files import own_output
 from comex_fast.inference.classifier import Classifier

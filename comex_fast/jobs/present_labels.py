@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from comex_fast.discovery.newcomers import place_newcomers
+from comex_fast.discovery.added_rows import place_added_rows
 from comex_fast.review.reviewing import Review
 from comex_fast.review.sorting import Sorting
 from comex_fast.runs.folder import RunFolder
@@ -44,7 +44,7 @@ def _with_newcomers_placed(sorting: Sorting) -> Pile:
     pile, first_free = sorting.photos.pile, len(sorting.classes.own_names)
     is_gone = sorting.is_discarded & ~pile.is_waiting
     groups = np.where(is_gone, np.where(sorting.numbers < 0, sorting.starts, sorting.numbers), sorting.numbers)
-    placed = place_newcomers(torch.from_numpy(pile.features), groups, pile.is_waiting, first_free)
+    placed = place_added_rows(torch.from_numpy(pile.features), groups, pile.is_waiting, first_free)
     is_kept = np.isin(placed, sorting.numbers[~is_gone & ~pile.is_waiting]) | (placed >= first_free)
     has_changed = pile.is_waiting | ((placed != groups) & ~is_gone)
     first_groups = np.where(has_changed, np.where(is_kept, placed, NO_CLASS), pile.first_groups)

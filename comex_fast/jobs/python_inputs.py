@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from comex_fast.config import DATASET, MODULE, Config
-from comex_fast.data.datasets import Datasets
+from comex_fast.data.finding.datasets import Datasets
 from comex_fast.errors import InputError
 from comex_fast.method.extensions import Extensions
 from comex_fast.runs.folder import RunFolder

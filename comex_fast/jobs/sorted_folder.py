@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from comex_fast.data.probing import file_digest
+from comex_fast.data.decoding.probing import file_digest
 from comex_fast.files import PARTIAL_SUFFIX, remove_abandoned, replacing
 from comex_fast.progress_bars import with_progress
 from comex_fast.runs.folder import RunFolder

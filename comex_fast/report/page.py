@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from comex_fast.config import Config
-from comex_fast.data.pictures import Unreadable
+from comex_fast.data.decoding.pictures import Unreadable
 from comex_fast.data.task import UNKNOWN
 from comex_fast.discovery.matching import best_pairs, count_pairs
 from comex_fast.evaluation.metrics_text import made_by, results_rows

@@ -11,7 +11,7 @@ import numpy as np
 
 from comex_fast.csv_editing import edit_table
 from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, one_spelling, read_table, same_name
-from comex_fast.data.probing import file_digest
+from comex_fast.data.decoding.probing import file_digest
 from comex_fast.errors import InputError
 from comex_fast.inference.naming import DISCARD, NAMES_COLUMNS
 from comex_fast.review.actions import is_cluster_name

@@ -11,7 +11,7 @@ from typing import Any
 
 from flask import Flask, Response, abort, request
 
-from comex_fast.data.pictures import SMALLEST_SIDE, Unreadable, read_picture
+from comex_fast.data.decoding.pictures import SMALLEST_SIDE, Unreadable, read_picture
 from comex_fast.errors import InputError
 from comex_fast.review import views
 from comex_fast.review.questions import Question

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from comex_fast.data.prefetch import finish_loading
+from comex_fast.data.batching.prefetch import finish_loading
 from comex_fast.errors import TrainingError
 
 WARM_UP_CALLS = 3

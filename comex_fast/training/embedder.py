@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from comex_fast.config import Augmentation
-from comex_fast.data.colour import Colour
+from comex_fast.data.batching.colour import Colour
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.resnet import ResNet18
 from comex_fast.ops import EncoderOps

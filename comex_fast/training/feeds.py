@@ -7,11 +7,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from comex_fast.config import Augmentation
-from comex_fast.data.colour import draw_colours
-from comex_fast.data.crops import Crops, random_crops
-from comex_fast.data.loader import Loader, upload
-from comex_fast.data.prefetch import prefetched
-from comex_fast.data.sampling import Draw
+from comex_fast.data.batching.colour import draw_colours
+from comex_fast.data.batching.crops import Crops, random_crops
+from comex_fast.data.batching.loader import Loader, upload
+from comex_fast.data.batching.prefetch import prefetched
+from comex_fast.data.batching.sampling import Draw
 from comex_fast.data.task import Task
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.features.sources import LiveFeatures

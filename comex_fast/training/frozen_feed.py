@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from comex_fast.config import LARGE_VIEWS, Augmentation
-from comex_fast.data.loader import upload
-from comex_fast.data.sampling import Draw
+from comex_fast.data.batching.loader import upload
+from comex_fast.data.batching.sampling import Draw
 from comex_fast.data.task import Task
 from comex_fast.features.encoding import PLAIN
 from comex_fast.features.sources import StoredFeatures

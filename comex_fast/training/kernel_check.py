@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from comex_fast.config import Preprocessing
-from comex_fast.data.loader import upload
+from comex_fast.data.batching.loader import upload
 from comex_fast.errors import InputError
 from comex_fast.training.op_calls import Call, Calls
 from comex_fast.training.trial_process import tried_apart

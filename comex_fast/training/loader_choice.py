@@ -5,14 +5,14 @@ import logging
 import torch
 
 from comex_fast.config import Execution, Preprocessing
-from comex_fast.data.batch_loader import BatchLoader
-from comex_fast.data.decoders import Decoder, TorchvisionDecoder
+from comex_fast.data.batching.batch_loader import BatchLoader
+from comex_fast.data.batching.loader import DecodingLoader, Loader
+from comex_fast.data.batching.pixel_loader import PixelLoader
+from comex_fast.data.batching.resident import ResidentLoader
+from comex_fast.data.batching.torch_loader import TorchLoader
+from comex_fast.data.decoding.decoders import Decoder, TorchvisionDecoder
+from comex_fast.data.decoding.probing import Kind
 from comex_fast.data.images import Images
-from comex_fast.data.loader import DecodingLoader, Loader
-from comex_fast.data.pixel_loader import PixelLoader
-from comex_fast.data.probing import Kind
-from comex_fast.data.resident import ResidentLoader
-from comex_fast.data.torch_loader import TorchLoader
 from comex_fast.machine.memory import total_memory
 from comex_fast.machine.process import Machine
 from comex_fast.machine.runtime import Runtime
@@ -59,7 +59,7 @@ def _batch_decoder(
 ) -> Decoder | None:
     """None where Pillow decodes everything."""
     if runtime.loader == "dali":
-        from comex_fast.data.dali_decoder import DaliDecoder
+        from comex_fast.data.decoding.dali_decoder import DaliDecoder
 
         width, height = images.sizes[images.kinds == Kind.PLAIN].max(0, initial=0).tolist()
         threads = max(1, runtime.workers // execution.prefetch)

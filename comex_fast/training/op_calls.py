@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 import comex_kernels
 from comex_fast.config import Augmentation
-from comex_fast.data.colour import draw_colours
-from comex_fast.data.loader import upload
+from comex_fast.data.batching.colour import draw_colours
+from comex_fast.data.batching.loader import upload
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.machine.runtime import Runtime
 from comex_fast.method.objective import Discovery, Pretraining

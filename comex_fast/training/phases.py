@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from comex_fast.config import Augmentation, Config, Objective, Schedule
-from comex_fast.data.sampling import Sampler
+from comex_fast.data.batching.sampling import Sampler
 from comex_fast.data.task import Task
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery, Pretraining

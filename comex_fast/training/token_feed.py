@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from comex_fast.config import LARGE_VIEWS, Augmentation, Config
-from comex_fast.data.loader import upload
-from comex_fast.data.sampling import Draw
+from comex_fast.data.batching.loader import upload
+from comex_fast.data.batching.sampling import Draw
 from comex_fast.data.task import Task
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.last_block import LastBlock

@@ -6,12 +6,12 @@ import torch
 
 from comex_fast import preset
 from comex_fast.config import Preprocessing
-from comex_fast.data import batch_loader
-from comex_fast.data.crops import centre_crops, random_crops
-from comex_fast.data.decoders import TorchvisionDecoder
-from comex_fast.data.index import index_folder
-from comex_fast.data.prefetch import prefetched
-from comex_fast.data.torch_loader import TorchLoader
+from comex_fast.data.batching import batch_loader
+from comex_fast.data.batching.crops import centre_crops, random_crops
+from comex_fast.data.batching.prefetch import prefetched
+from comex_fast.data.batching.torch_loader import TorchLoader
+from comex_fast.data.decoding.decoders import TorchvisionDecoder
+from comex_fast.data.finding.index import index_folder
 from comex_fast.machine.runtime import resolve
 from comex_fast.training.loader_choice import build_loader
 from helpers import photo

@@ -12,8 +12,8 @@ from torchvision import transforms
 from torchvision.transforms.v2 import functional as vision
 
 from comex_fast.config import Augmentation, Preprocessing
-from comex_fast.data.colour import Colour, draw_colours, pack_colours
-from comex_fast.data.crops import random_crops
+from comex_fast.data.batching.colour import Colour, draw_colours, pack_colours
+from comex_fast.data.batching.crops import random_crops
 from helpers import photo
 
 PICTURE = photo(1, (24, 24))

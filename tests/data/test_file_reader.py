@@ -4,8 +4,8 @@ from threading import Barrier
 import numpy as np
 import pytest
 
-from comex_fast.data import file_reader
-from comex_fast.data.turns import own_turn, waiting
+from comex_fast.data.decoding import file_reader
+from comex_fast.data.loading_lock import own_turn, waiting
 
 
 @pytest.mark.parametrize("grace", [1e9, -1e9], ids=["in this thread", "in the pool"])

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from comex_fast import InputError, preset
-from comex_fast.data.labels import read_labelled
-from comex_fast.data.photos import load_photos
+from comex_fast.data.finding.labels import read_labelled
+from comex_fast.data.finding.photos import load_photos
 from comex_fast.data.task import UNKNOWN
 from helpers import photo
 

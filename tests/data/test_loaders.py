@@ -12,16 +12,16 @@ from torchvision.transforms.v2 import functional as vision
 
 from comex_fast import InputError, TrainingError, preset
 from comex_fast.config import Preprocessing, Schedule
-from comex_fast.data.colour import Colour, pack_colours
-from comex_fast.data.crops import Crops, centre_crops, random_crops
-from comex_fast.data.index import index_folder
-from comex_fast.data.pictures import read_picture
-from comex_fast.data.prefetch import prefetched
-from comex_fast.data.probing import Kind
-from comex_fast.data.resident import ResidentLoader
-from comex_fast.data.sampling import Sampler
+from comex_fast.data.batching.colour import Colour, pack_colours
+from comex_fast.data.batching.crops import Crops, centre_crops, random_crops
+from comex_fast.data.batching.prefetch import prefetched
+from comex_fast.data.batching.resident import ResidentLoader
+from comex_fast.data.batching.sampling import Sampler
+from comex_fast.data.batching.torch_loader import cut
+from comex_fast.data.decoding.pictures import read_picture
+from comex_fast.data.decoding.probing import Kind
+from comex_fast.data.finding.index import index_folder
 from comex_fast.data.task import Task
-from comex_fast.data.torch_loader import cut
 from comex_fast.machine.runtime import has_dali, resolve
 from comex_fast.training.loader_choice import build_loader
 from comex_kernels.backends import triton_is_interpreted
@@ -269,7 +269,7 @@ def test_a_failure_that_no_file_causes_stops_the_run(error, from_count, raised, 
 def test_dalis_gpu_graph_builds_with_its_hints_and_stays_on_the_gpu():
     from nvidia.dali import Pipeline
 
-    from comex_fast.data.dali_decoder import define_graph
+    from comex_fast.data.decoding.dali_decoder import define_graph
 
     pipeline = define_graph(Pipeline(8, 1, None), on_gpu=True, hw_decoder_load=0.8, largest=(640, 427))
     serialised = pipeline.serialize()

@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 
 import comex_fast
 from comex_fast import InputError, preset
+from comex_fast.data.finding.sources import _imagenet_set, load_benchmark
 from comex_fast.data.pack import CONTENT_START, Pack
-from comex_fast.data.sources import _imagenet_set, load_benchmark
 from comex_fast.jobs import pack as job
 from helpers import assert_same_weights, command, photo, read_rows, tiny, write_tree
 

@@ -11,11 +11,11 @@ import pytest
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from comex_fast import InputError, preset
-from comex_fast.data.index import class_folders, index_folder
-from comex_fast.data.labels import read_labelled
-from comex_fast.data.photos import load_photos
-from comex_fast.data.pictures import read_picture, reduction, why_unreadable
-from comex_fast.data.probing import Kind, probe
+from comex_fast.data.decoding.pictures import read_picture, reduction, why_unreadable
+from comex_fast.data.decoding.probing import Kind, probe
+from comex_fast.data.finding.index import class_folders, index_folder
+from comex_fast.data.finding.labels import read_labelled
+from comex_fast.data.finding.photos import load_photos
 from helpers import photo
 
 PICTURE = photo(0)
@@ -157,7 +157,7 @@ def test_indexing_decodes_no_phone_photo(tmp_path, monkeypatch):
     for name in "text resolution.jpg", "with a video.jpg", "depth map.jpg", "turned.heic":
         (tmp_path / name).write_bytes(USED[name])
     decoded = []
-    monkeypatch.setattr("comex_fast.data.probing.read_with_size", lambda path, _: decoded.append(path))
+    monkeypatch.setattr("comex_fast.data.decoding.probing.read_with_size", lambda path, _: decoded.append(path))
     assert index_folder(tmp_path, tmp_path / ".cache").sizes.tolist() == [[120, 90]] * 4 and not decoded
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from comex_fast import InputError
 from comex_fast.config import Schedule
-from comex_fast.data.sampling import Sampler
+from comex_fast.data.batching.sampling import Sampler
 from comex_fast.data.task import Task
 
 

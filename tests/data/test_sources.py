@@ -7,9 +7,9 @@ import pytest
 import torchvision
 
 from comex_fast import InputError, preset
-from comex_fast.data import index
-from comex_fast.data.probing import Kind
-from comex_fast.data.sources import imagenet_classes, load_benchmark
+from comex_fast.data.decoding.probing import Kind
+from comex_fast.data.finding import index
+from comex_fast.data.finding.sources import imagenet_classes, load_benchmark
 from helpers import photo, write_tree
 
 

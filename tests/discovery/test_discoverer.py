@@ -8,7 +8,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from comex_fast import Discoverer
 from comex_fast.discovery.familiarity import Familiarity
-from comex_fast.discovery.settling import are_halves
+from comex_fast.discovery.refinement import are_halves
 from helpers import blobs
 
 

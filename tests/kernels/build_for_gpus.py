@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 
 import comex_kernels
 from comex_fast import preset
-from comex_fast.data.colour import Colour
+from comex_fast.data.batching.colour import Colour
 from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
 from comex_fast.ops import Ops

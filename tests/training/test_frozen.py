@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 import comex_fast
 from comex_fast import InputError
 from comex_fast.config import Preprocessing
-from comex_fast.data.sampling import Sampler
+from comex_fast.data.batching.sampling import Sampler
 from comex_fast.encoders.hub import build_encoder
 from helpers import TINY, assert_same_weights, photo, tiny, trainer_for, write_tree
 

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
+from comex_fast.data.decoding.repair import JPEG_START, PNG_START, repaired
 from comex_fast.data.file_names import is_raw_name
-from comex_fast.data.mending import JPEG_START, PNG_START, mended
 
 with suppress(ImportError):  # A checkout on an offline machine that lacks it still reads the other formats.
     from pi_heif import register_heif_opener
@@ -70,7 +70,7 @@ def read_with_size(
         except Exception:
             if not (content or _first_bytes(path)).startswith((JPEG_START, PNG_START)):
                 raise
-            content, exif = mended(content or Path(path).read_bytes())
+            content, exif = repaired(content or Path(path).read_bytes())
             return _decode(Image.open(io.BytesIO(content)), least, exif)
     except (Unreadable, MemoryError):
         raise

@@ -1,4 +1,4 @@
-"""Settles groups around their centres, as k-means does, and dissolves those that explain too little.
+"""Refines groups around their centres, as k-means does, and dissolves those that explain too little.
 
 A graph follows classes of any shape, but among noisy classes it also finds small knots that are none. Centres average
 that noise away. A row can move only to a group that one of its neighbours is in, so a group apart stays apart.
@@ -23,7 +23,7 @@ _LEAST_SEPARATION = 3.3
 # They also share that class's direction. Two noisy classes overlap as much, but their centres do not.
 _LEAST_COSINE = 0.6
 # The share of a class's labelled rows that must point to a new group.
-_CLAIM = 0.15
+_PULL_ON_LABELS = 0.15
 # A group of the typical size needs this much evidence for each row, and a smaller one more, up to the second figure.
 _EVIDENCE = 0.06
 _CLEAR_EVIDENCE = 0.2
@@ -45,7 +45,7 @@ class Fit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settler:
+class Refiner:
     units: Tensor
     neighbours: np.ndarray
     given: np.ndarray
@@ -67,7 +67,7 @@ class Settler:
             parts.append((without_itself.clamp(-1, 1), options.gather(1, best), cosine))
         return Fit(*(torch.cat(each)[:, 0].numpy() for each in zip(*parts, strict=True)))
 
-    def settled(self, groups: np.ndarray, rounds: int) -> np.ndarray:
+    def refined(self, groups: np.ndarray, rounds: int) -> np.ndarray:
         """After rounds in which each unlabelled row goes to the nearest centre."""
         for _ in range(rounds):
             fit, centres = self.fit(groups), normalize(group_sums(self.units, groups), dim=-1)
@@ -78,7 +78,7 @@ class Settler:
             groups = renumbered(np.where(moves, fit.rival, groups))
         return groups
 
-    def with_claims(self, groups: np.ndarray, fewest: int) -> np.ndarray:
+    def with_parts_of_known_classes(self, groups: np.ndarray, fewest: int) -> np.ndarray:
         """A known class takes a new group if many of its labelled rows would go there, were their labels hidden."""
         classes, is_labelled = self.classes, self.given != FREE
         while (count := int(groups.max()) + 1) > max(fewest, classes) and classes:
@@ -87,12 +87,12 @@ class Settler:
             votes = count_pairs(self.given[would_go], fit.rival[would_go], (classes, count))
             shares = votes / np.bincount(self.given[is_labelled])[:, None]
             known, new = np.unravel_index(shares.argmax(), shares.shape)
-            if shares[known, new] < _CLAIM:
+            if shares[known, new] < _PULL_ON_LABELS:
                 break
             groups = renumbered(np.where(groups == new, known, groups))
         return groups
 
-    def without_seams(self, groups: np.ndarray, fewest: int) -> np.ndarray:
+    def with_halves_joined(self, groups: np.ndarray, fewest: int) -> np.ndarray:
         """Join each new group to its main rival, if the two lie along their axis like the halves of one class."""
         classes = self.classes
         while (count := int(groups.max()) + 1) > max(fewest, classes):
@@ -123,7 +123,7 @@ class Settler:
             if not len(weak) and count <= most:
                 break
             leaving = np.isin(groups, _independent(weak, groups, fit.rival) if len(weak) else order[:1])
-            groups = self.settled(renumbered(self._moved_out(groups, leaving, fit.rival)), 1)
+            groups = self.refined(renumbered(self._moved_out(groups, leaving, fit.rival)), 1)
         return groups
 
     def _would_leave(self, fit: Fit) -> np.ndarray:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from comex_fast.data.crops import Crops, centre_crops
-from comex_fast.data.loader import DecodingLoader, Loader, upload
-from comex_fast.data.prefetch import prefetched
+from comex_fast.data.batching.crops import Crops, centre_crops
+from comex_fast.data.batching.loader import DecodingLoader, Loader, upload
+from comex_fast.data.batching.prefetch import prefetched
 from comex_fast.progress_bars import with_progress
 
 _CHUNK = 512

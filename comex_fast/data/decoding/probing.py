@@ -9,8 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from comex_fast.data.mending import JPEG_END, JPEG_START, PNG_END, PNG_START, has_jpeg_end
-from comex_fast.data.pictures import HUGE_PIXELS, SMALLEST_SIDE, Unreadable, open_picture, orientation, read_with_size
+from comex_fast.data.decoding.pictures import (
+    HUGE_PIXELS,
+    SMALLEST_SIDE,
+    Unreadable,
+    open_picture,
+    orientation,
+    read_with_size,
+)
+from comex_fast.data.decoding.repair import JPEG_END, JPEG_START, PNG_END, PNG_START, has_jpeg_end
 
 # Their libraries notice a missing end when they open the file.
 _CHECKED_ON_OPENING = ("WEBP", "AVIF", "HEIF")

@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from comex_fast.data.turns import own_turn
+from comex_fast.data.loading_lock import own_turn
 
 Request = TypeVar("Request")
 _submitted: WeakSet[Future[list[Tensor]]] = WeakSet()

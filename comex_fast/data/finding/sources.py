@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from comex_fast.config import Data
+from comex_fast.data.finding.index import NO_CLASS_FOLDER, index_files
+from comex_fast.data.finding.labels import check_one_label_each, named_classes
+from comex_fast.data.finding.layouts import has_layout, read_layout
 from comex_fast.data.images import Images, Named
-from comex_fast.data.index import NO_CLASS_FOLDER, index_files
-from comex_fast.data.labels import check_one_label_each, named_classes
-from comex_fast.data.layouts import has_layout, read_layout
 from comex_fast.data.pack import TEST, TRAIN, Pack
 from comex_fast.data.task import Task, Truth
 from comex_fast.errors import InputError, some_of

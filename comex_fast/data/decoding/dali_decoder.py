@@ -8,8 +8,8 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 from torch import Tensor
 
-from comex_fast.data.decoders import Decoder
-from comex_fast.data.turns import waiting
+from comex_fast.data.decoding.decoders import Decoder
+from comex_fast.data.loading_lock import waiting
 
 _NO_STREAM = -1  # DLPack's word for an exchange that needs no synchronising.
 

@@ -13,9 +13,9 @@ import numpy as np
 import safetensors.numpy
 
 from comex_fast.cache_folder import make_private
+from comex_fast.data.decoding.probing import Kind, file_digest, probe
 from comex_fast.data.file_names import is_listed_file, is_listed_folder, pack_names, unpack_names
 from comex_fast.data.images import Images
-from comex_fast.data.probing import Kind, file_digest, probe
 from comex_fast.errors import InputError
 from comex_fast.files import replacing
 from comex_fast.progress_bars import with_progress

@@ -19,10 +19,10 @@ from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 from torchvision.transforms.v2.functional import to_pil_image
 
+from comex_fast.data.decoding.pictures import upright_rgb
+from comex_fast.data.decoding.probing import Kind
+from comex_fast.data.finding.index import index_files
 from comex_fast.data.images import Images, pixel_digest
-from comex_fast.data.index import index_files
-from comex_fast.data.pictures import upright_rgb
-from comex_fast.data.probing import Kind
 from comex_fast.errors import InputError
 from comex_fast.progress_bars import with_progress
 

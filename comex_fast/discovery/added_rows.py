@@ -12,7 +12,7 @@ _MOST_SHOWN = 20
 _NEW_SHARE = 2 / 3
 
 
-def place_newcomers(features: Tensor, groups: np.ndarray, is_new: np.ndarray, first_free: int) -> np.ndarray:
+def place_added_rows(features: Tensor, groups: np.ndarray, is_new: np.ndarray, first_free: int) -> np.ndarray:
     """`groups` [N] with each new row in an old group, in a new one from `first_free` on, or in NO_CLASS.
 
     The search runs on all rows with a few of each old group labelled. What it finds is a new class only if it is mostly

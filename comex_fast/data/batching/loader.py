@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from comex_fast.config import Preprocessing
-from comex_fast.data.crops import Crops
+from comex_fast.data.batching.crops import Crops
+from comex_fast.data.decoding.pictures import Unreadable, least_side, reduction
 from comex_fast.data.images import Images
-from comex_fast.data.pictures import Unreadable, least_side, reduction
 from comex_fast.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 
 import numpy as np
 
-from comex_fast.data.turns import waiting
+from comex_fast.data.loading_lock import waiting
 
 _FIRST_BYTES = 1 << 20
 # A photo in the page cache takes about a quarter of this, and one on a disk takes longer.

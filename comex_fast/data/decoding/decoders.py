@@ -11,7 +11,7 @@ import torchvision
 from PIL import Image
 from torch import Tensor
 
-from comex_fast.data.turns import waiting
+from comex_fast.data.loading_lock import waiting
 from comex_fast.errors import TrainingError
 
 # DALI, nvJPEG and torchvision all report this as a plain RuntimeError.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from comex_fast.data.file_names import is_picture_name
-from comex_fast.data.index import class_folders, list_files, loose_files
+from comex_fast.data.finding.index import class_folders, list_files, loose_files
 from comex_fast.errors import InputError
 
 Listings = dict[str, Callable[[], list[str]]]

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from comex_fast.config import Preprocessing
-from comex_fast.data.crops import Crops, pixel_boxes
+from comex_fast.data.batching.crops import Crops, pixel_boxes
+from comex_fast.data.batching.loader import Loader, upload
+from comex_fast.data.batching.resident import warp
+from comex_fast.data.batching.torch_loader import cut_views
 from comex_fast.data.images import Images
-from comex_fast.data.loader import Loader, upload
-from comex_fast.data.resident import warp
-from comex_fast.data.torch_loader import cut_views
-from comex_fast.data.turns import waiting
+from comex_fast.data.loading_lock import waiting
 from comex_fast.machine.process import Machine
 from comex_fast.progress_bars import with_progress
 from comex_kernels import Backend, resized_crops

@@ -14,7 +14,7 @@ _START_OF_SCAN = 0xDA
 _METADATA_SEGMENTS = {*range(0xE1, 0xEE), 0xEF}
 
 
-def mended(content: bytes) -> tuple[bytes, Image.Exif]:
+def repaired(content: bytes) -> tuple[bytes, Image.Exif]:
     """The file without its metadata and with its end marker, and what can be read of its EXIF."""
     if content.startswith(PNG_START):
         content, raw_exif = _bare_png(content)

@@ -1,0 +1,1 @@
+"""From rows to the encoder's input: sampling, crops, the loaders and the colour stage."""
