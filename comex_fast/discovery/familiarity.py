@@ -70,7 +70,10 @@ class Familiarity(Centres):
         shares = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
         # With no class of two pictures, nothing says how far a class reaches, and all pictures count as familiar.
         quantiles = np.quantile(np.concatenate(scores or [np.full(1, -2.0)]), shares, method="weibull")
-        whole = _centres(features, given, labels, rng)
+        if len(scores) == 1 and len(scores[0]) >= _ENOUGH_SCORES:  # With so many pictures, that fold's space will do.
+            whole = Centres.of(others.space, features, labels)
+        else:
+            whole = _centres(features, given, labels, rng)
         return cls(*whole.space, whole.centres, torch.tensor(quantiles, dtype=torch.float32))
 
     def forward(self, features: Tensor) -> Tensor:

@@ -130,10 +130,10 @@ class Pile:
     def are_missing(self) -> np.ndarray:
         """For each photo, whether its file is gone. An item of a Dataset has a relative name, and never is."""
         parts, present = [path.rpartition(os.sep) for path in self.paths], dict[str, set[str]]()
-        for folder in {folder for folder, _, _ in parts if os.path.isabs(folder + os.sep)}:  # noqa: PTH117
-            present[folder] = set()
+        for folder in filter(os.path.isabs, {folder + os.sep for folder, _, _ in parts}):
+            names = present[folder[:-1]] = set()
             with suppress(OSError):
-                present[folder].update(os.listdir(folder + os.sep))  # noqa: PTH208
+                names.update(os.listdir(folder))  # noqa: PTH208
         unlisted = (folder in present and name not in present[folder] for folder, _, name in parts)
         return np.array(
             [gone and not os.path.lexists(path) for gone, path in zip(unlisted, self.paths, strict=True)], bool

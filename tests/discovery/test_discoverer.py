@@ -77,8 +77,9 @@ def test_clutter_is_set_aside_and_scores_low():
     assert roc_auc_score(np.arange(70) < 40, scores) == 1
 
 
-def test_familiarity_is_the_share_of_new_images_that_a_threshold_rejects():
-    features, y, _ = pile([500, 500, 500], [20, 20], dim=32)
+@pytest.mark.parametrize("size", [500, 1800])  # From several folds, and from one.
+def test_familiarity_is_the_share_of_new_images_that_a_threshold_rejects(size):
+    features, y, _ = pile([size] * 3, [20, 20], dim=32)
     later = torch.from_numpy(pile([1000] * 3, [], dim=32, seed=2)[0])
     scores = Familiarity.fit(torch.from_numpy(features), y, Discoverer().fit_predict(features, y))(later)
     assert [float((scores < share).float().mean()) for share in (0.1, 0.5)] == pytest.approx([0.1, 0.5], abs=0.07)
