@@ -12,7 +12,7 @@ from comex_fast.csv_output import write_csv
 from comex_fast.errors import InputError
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.pile import DISCARDED
-from comex_fast.runs.versions import Cells, cells_after, compare
+from comex_fast.runs.versions import Cells, Saved, cells_after, compare
 
 NAMES_COLUMNS = ("cluster",), ("name",)
 DISCARD = "(discard)"
@@ -62,7 +62,7 @@ class Classes:
             for number, text in cells.items()
         }
 
-    def read_names(self, path: Path, unless_listed: Mapping[int, str] = {}) -> Cells:
+    def read_names(self, path: Path, unless_listed: Mapping[int, str] = {}) -> Saved:
         """What the file calls each cluster that it names."""
         spellings, given, unlisted = {same_name(name): name for name in self.number_of}, Cells(), dict(unless_listed)
         for line, (cluster, name) in read_table(path, *NAMES_COLUMNS):
@@ -79,9 +79,9 @@ class Classes:
             if (other := given.get(self.number_of.get(name, -1), name)) != name:
                 cluster = self.own_names[number]
                 raise InputError(f"{path} merges {cluster} into {name}, which it renames; call both {other!r}")
-        return given | unlisted
+        return Saved(given, unlisted)
 
-    def names_in(self, run: RunFolder, trained: int) -> Cells:
+    def names_in(self, run: RunFolder, trained: int) -> Saved:
         """A file without the row of a cluster that came after the `trained` ones is older than that cluster."""
         written = cells_after(run.journal.versions(run.names.name))
         return self.read_names(run.names, {number: name for number, name in written.items() if number >= trained})

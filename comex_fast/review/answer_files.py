@@ -17,7 +17,7 @@ from comex_fast.inference.naming import DISCARD, NAMES_COLUMNS
 from comex_fast.review.actions import is_cluster_name
 from comex_fast.review.sorting import Photos, Sorting
 from comex_fast.runs.folder import RunFolder
-from comex_fast.runs.versions import Cells
+from comex_fast.runs.versions import Cells, Saved
 
 
 class PathIndex:
@@ -43,7 +43,7 @@ class NamesFile:
     def __init__(self, run: RunFolder) -> None:
         self.path, self.run, self.trained = run.names, run, sum(run.read_config().data.classes)
 
-    def read(self, sorting: Sorting) -> Cells:
+    def read(self, sorting: Sorting) -> Saved:
         return sorting.classes.names_in(self.run, self.trained)
 
     def cells(self, sorting: Sorting) -> Cells:
@@ -78,7 +78,7 @@ class CorrectionsFile:
         self.digest_of = former_paths | self.digest_of
         self.index = PathIndex(self.digest_of)
 
-    def read(self, sorting: Sorting) -> Cells:
+    def read(self, sorting: Sorting) -> Saved:
         spellings = {same_name(name): name for name in (*sorting.classes.own_names, DISCARD)}
         cells, self.unknown = Cells(), []
         for line, (path, label) in read_table(self.path, PATH_COLUMN, LABEL_COLUMN):
@@ -91,7 +91,7 @@ class CorrectionsFile:
                 cells[digest] = label if is_exact else one_spelling(label, spellings, where)
             elif label and not (label == DISCARD and path and not os.path.lexists(self.run.path / path)):
                 self.unknown.append(f"{where}: {path or 'a blank path'} is none of the photos in assignments.csv")
-        return cells
+        return Saved(cells, {})
 
     def cells(self, sorting: Sorting) -> Cells:
         """What it should hold."""

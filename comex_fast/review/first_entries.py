@@ -22,7 +22,7 @@ def refined_state(run: RunFolder, blank: Sorting) -> Changes:
         cells = {number: renamed.get(label, label) for number, label in cells.items()}
     else:
         has_changed = not np.array_equal(pile.groups, pile.first_groups) or pile.is_corrected.any()
-        cells = classes.read_names(run.names) if has_changed and run.names.exists() else {}
+        cells = classes.read_names(run.names).cells if has_changed and run.names.exists() else {}
     names = {number: name for number, name in classes.named(cells).items() if name != ""}
     is_in_discarded_cluster = np.isin(pile.first_groups, [number for number in cells if cells[number] == DISCARD])
     has_moved = (pile.groups != pile.first_groups) & ~((pile.groups == DISCARDED) & is_in_discarded_cluster)

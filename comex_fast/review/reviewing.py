@@ -19,7 +19,7 @@ from comex_fast.review.typed_answers import Edits, changes_of
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.journal import Changes, Entry
 from comex_fast.runs.pile import Pile
-from comex_fast.runs.versions import Cells, Version, cells_after, changed_cells, compare
+from comex_fast.runs.versions import Cells, Saved, Version, cells_after, changed_cells, compare
 
 logger = logging.getLogger(__name__)
 
@@ -165,14 +165,14 @@ class Review:
         self.corrections.unknown = []
         for file in self.files:
             earlier, shown = self.journal.versions(file.path.name), file.cells(sorting)
-            cells = file.read(sorting) if file.path.exists() else cells_after(earlier)
+            saved = file.read(sorting) if file.path.exists() else Saved(cells_after(earlier), {})
             # A kill may have come between writing the file and noting that.
             own, old = (
                 {key: text for key, text in part.items() if text != shown.get(key, "")}
-                for part in compare(earlier, cells)
+                for part in compare(earlier, saved)
             )
             if own or old:
-                versions[file.path.name] = Version(changed_cells(cells_after(earlier), cells), is_typed=True)
+                versions[file.path.name] = Version(changed_cells(cells_after(earlier), saved.cells), is_typed=True)
             edits.append(own)
             outdated.append(old)
         self.problems = list(self.corrections.unknown)

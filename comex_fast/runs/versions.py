@@ -18,6 +18,18 @@ class Version(NamedTuple):
     """Whether a user saved it."""
 
 
+class Saved(NamedTuple):
+    """What a file holds now."""
+
+    written: Cells
+    implied: Cells
+    """The cells of rows that it is too old to have. They stay as they are."""
+
+    @property
+    def cells(self) -> Cells:
+        return self.written | self.implied
+
+
 class Difference(NamedTuple):
     edits: Cells
     outdated: Cells
@@ -32,14 +44,14 @@ def changed_cells(before: Cells, after: Cells) -> Cells:
     return {key: after.get(key, "") for key in before | after if after.get(key, "") != before.get(key, "")}
 
 
-def compare(versions: Sequence[Version], cells: Cells) -> Difference:
-    changed = changed_cells(cells_after(versions), cells)
-    count = _nearest(versions, cells) if changed else len(versions)
+def compare(versions: Sequence[Version], saved: Saved) -> Difference:
+    changed = changed_cells(cells_after(versions), saved.cells)
+    count = _nearest(versions, saved.written) if changed else len(versions)
     origin = cells_after(versions[:count])
     reverted = {key: value for key, value in changed.items() if value == origin.get(key, "")}
     is_typed = {key: version.is_typed for version in versions for key in version.cells}
     # Users know of what they typed themselves, and nobody starts a new file in order to leave it empty.
-    if all(is_typed[key] for key in reverted) or not (count or any(cells.values())):
+    if all(is_typed[key] for key in reverted) or not (count or any(saved.cells.values())):
         return Difference(changed, {})
     return Difference({key: value for key, value in changed.items() if key not in reverted}, reverted)
 

@@ -48,6 +48,15 @@ def test_an_old_copy_of_names_takes_no_name_back(run):
     assert [Counter(labels_of(run).values())[name] for name in ("heron", "egret")] == [70, 30]
 
 
+def test_a_copy_of_names_from_before_a_new_class_takes_no_name_back(run):
+    review, old = comex_fast.open_review(run), (run / "names.csv").read_bytes()
+    review.rename("novel-0", "heron")
+    review.split("novel-1")
+    before = review.labels()
+    (run / "names.csv").write_bytes(old)
+    assert review.labels() == before
+
+
 def test_a_name_that_is_used_again_is_a_new_class(run):
     review, small = comex_fast.open_review(run), photos_of(run, "small")
     review.rename("novel-0", "heron")

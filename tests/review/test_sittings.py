@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
@@ -234,6 +234,7 @@ def test_no_sitting_loses_or_bends_what_the_user_said(start, monkeypatch):
     monkeypatch.setattr("comex_fast.report.page._maps", lambda *_: {})  # They take seconds.
     count = int(os.environ.get("COMEX_SITTINGS", "25"))
     quick = {"deadline": None, "database": None, "derandomize": True, "suppress_health_check": list(HealthCheck)}
+    quick["phases"] = [Phase.generate]  # Ten steps are short enough to read, and shrinking them takes minutes.
     run_state_machine_as_test(
         lambda: Sitting(start), settings=settings(max_examples=count, stateful_step_count=10, **quick)
     )
