@@ -57,6 +57,16 @@ def test_a_copy_of_names_from_before_a_new_class_takes_no_name_back(run):
     assert review.labels() == before
 
 
+def test_a_file_that_is_typed_back_to_an_earlier_state_waits_for_the_user_s_word(run):
+    review, names = comex_fast.open_review(run), run / "names.csv"
+    review.rename("novel-0", "heron")
+    review.rename("heron", "egret")
+    names.write_bytes(names.read_bytes().replace(b"egret", b"heron"))
+    assert list(review.removed().names.values()) == ["heron"] and sizes(review)["egret"] == 70
+    review.accept_removal()
+    assert sizes(review)["heron"] == 70
+
+
 def test_a_name_that_is_used_again_is_a_new_class(run):
     review, small = comex_fast.open_review(run), photos_of(run, "small")
     review.rename("novel-0", "heron")

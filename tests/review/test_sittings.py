@@ -57,7 +57,7 @@ class Sitting(RuleBasedStateMachine):
         shutil.copytree(start, self.root)
         self.run, self.review = self.root / "run", comex_fast.open_review(self.root / "run")
         self.labels = by_name(self.review.labels())
-        self.said, self.history, self.copies = {}, [], {}
+        self.said, self.history, self.copies, self.earlier_cells = {}, [], {}, set()
         self.folders, self.waiting = [self.root / "pile"], [self.root / "later1", self.root / "later0"]
 
     def path(self, pick):
@@ -81,6 +81,17 @@ class Sitting(RuleBasedStateMachine):
         if self.entries() > entries:
             self.history.append((before, said))
         return before
+
+    def names(self):
+        return [tuple(cells) for _, cells in read_table(self.run / "names.csv", *NAMES_COLUMNS)]
+
+    def type_into(self, file, columns, key, text):
+        """A file that is typed back to an earlier state is an old copy of itself. The page asks, and the user says."""
+        self.review.restore()
+        edit_table(self.run / file, *columns, {key: text}, str)
+        if self.review.removed():
+            assert (Path(key).name, text) in self.earlier_cells
+            self.review.accept_removal()
 
     def follow(self, old, new):
         self.said = {name: new if label == old else label for name, label in self.said.items()}
@@ -144,25 +155,21 @@ class Sitting(RuleBasedStateMachine):
     def type_a_correction(self, pick, name):
         self.review.sorting()
         self.copies.pop("corrections.csv", None)
-        self.correct(self.path(pick), name)
-
-    def correct(self, path, label):
-        def edit():
-            edit_table(self.run / "corrections.csv", PATH_COLUMN, LABEL_COLUMN, {path: label}, str)
-
-        self.allow_naming_of(path, self.act(edit, by_name({path: label})), label)
+        path, columns = self.path(pick), (PATH_COLUMN, LABEL_COLUMN)
+        before = self.act(lambda: self.type_into("corrections.csv", columns, path, name), by_name({path: name}))
+        self.allow_naming_of(path, before, name)
 
     @rule(pick=PICKS, name=NAMES)
     def type_a_name(self, pick, name):
         self.copies.pop("names.csv", None)
-        rows = [cells for _, cells in read_table(self.run / "names.csv", *NAMES_COLUMNS)]
+        rows = self.names()
         cluster, old = rows[pick % len(rows)]
         # One of several merged clusters would part from the others, and this model knows only labels.
         if (old or cluster) in ("red", "green", DISCARD) or any(
             own != cluster and (other or own) == (old or cluster) for own, other in rows
         ):
             return
-        before = self.act(lambda: edit_table(self.run / "names.csv", *NAMES_COLUMNS, {cluster: name}, str))
+        before = self.act(lambda: self.type_into("names.csv", NAMES_COLUMNS, cluster, name))
         assert self.labels == {photo: name if own == (old or cluster) else own for photo, own in before.items()}
         self.follow(old or cluster, name)
 
@@ -228,6 +235,7 @@ class Sitting(RuleBasedStateMachine):
         assert by_name(self.review.labels()) == self.labels
         assert {photo: self.labels[photo] for photo in self.said} == self.said
         assert bool(self.review.undoable()) == bool(self.history)
+        self.earlier_cells.update(self.said.items(), self.names())
 
 
 def test_no_sitting_loses_or_bends_what_the_user_said(start, monkeypatch):
