@@ -1,7 +1,7 @@
 """Every setting, in groups. Names are unique across the groups, so flags and overrides need no prefix."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -289,7 +289,7 @@ class Config:
     schedule: Schedule = Schedule()
     execution: Execution = Execution()
 
-    chosen: frozenset[str] = field(default=frozenset(), init=False, compare=False, repr=False)
+    chosen = frozenset[str]()
     """The settings that were asked for by name. The others are defaults, which a run that resumes takes from before."""
 
     def settings(self) -> dict[str, Any]:

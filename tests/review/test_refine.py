@@ -54,7 +54,9 @@ def test_two_names_split_a_mixed_cluster_and_numbers_stay(mixed, first_name_in):
     run, before, medium, small = mixed, labels_of(mixed), photos_of(mixed, "medium"), photos_of(mixed, "small")
     if first_name_in == "names.csv":
         (run / "names.csv").write_text("cluster,name\nnovel-1,heron\n")
-    correct(run, (small[0], "egret"), *[(medium[0], "heron")] * (first_name_in == "corrections.csv"))
+    # Against a name with no example of its own, a correction takes only the photos that it reaches, so two are given.
+    second = (medium[0], "heron") if first_name_in == "corrections.csv" else (small[7], "egret")
+    correct(run, (small[0], "egret"), second)
     metrics = comex_fast.refine(run)
     assert changes(before, run) == dict.fromkeys(medium, "heron") | dict.fromkeys(small, "egret")
     assert metrics["novel_classes"] == 3 and metrics["unlabelled"]["all"] == 100

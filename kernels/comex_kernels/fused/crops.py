@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from comex_kernels.fused import tiles
-from comex_kernels.fused.launch import STREAMING_REGISTERS, architecture, block, buffer, launch
+from comex_kernels.fused.launch import block, buffer, launch
 
 
 @triton.jit
@@ -116,6 +116,6 @@ def resized_crops(pictures: Sequence[Tensor] | Tensor, boxes: np.ndarray, size: 
         block_y,
         block_x,
         num_warps=4,
-        maxnreg=STREAMING_REGISTERS if architecture(crops) == 90 else 80,  # sm_80 and sm_100 would spill.
+        maxnreg=80,  # With fewer it spills on sm_80 and sm_100, and under Triton 3.6 on sm_90 too.
     )
     return crops.movedim(-1, 2)
