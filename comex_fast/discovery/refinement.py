@@ -126,6 +126,13 @@ class Refiner:
             groups = self.refined(renumbered(self._moved_out(groups, leaving, fit.rival)), 1)
         return groups
 
+    def without_scraps(self, groups: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """Too few rows for a class go back to the known one of `earlier`, if they fit it as its labelled rows do."""
+        cosines, is_labelled, least = self.fit(earlier).own, self.given != FREE, np.full(earlier.max() + 1, np.inf)
+        np.minimum.at(least, self.given[is_labelled], cosines[is_labelled])
+        is_scrap = (np.bincount(groups) < _SMALLEST_CLASS)[groups] & (cosines >= least[earlier])
+        return renumbered(np.where(is_scrap, earlier, groups))
+
     def _would_leave(self, fit: Fit) -> np.ndarray:
         """The labelled rows that would go to their rival, were their labels hidden."""
         return (self.given != FREE) & (fit.rival_cosine > fit.own)

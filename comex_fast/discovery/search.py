@@ -69,7 +69,7 @@ def _search_joined(
     wanted = classes + (count or 0)
     groups = grouped(0, math.inf if count is None else wanted)
     if groups.max() + 1 < wanted:
-        groups = _split_until(grouped(wanted, wanted), units, given, wanted)
+        groups = _split_until(refiner.without_scraps(grouped(wanted, wanted), groups), units, given, wanted)
     cosines = refiner.fit(groups).own
     outliers = find_outliers(features, neighbours, cosines, groups, given)
     is_clutter = np.bincount(groups, outliers) > np.bincount(groups) / 2
