@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from comex_kernels.fused import tiles
-from comex_kernels.fused.launch import block, buffer, launch
+from comex_kernels.fused.launch import STREAMING_REGISTERS, block, buffer, launch
 
 
 @triton.jit
@@ -115,7 +115,7 @@ def resized_crops(pictures: Sequence[Tensor] | Tensor, boxes: np.ndarray, size: 
         interpolation == "bicubic",
         block_y,
         block_x,
-        num_warps=4,
-        maxnreg=80,  # With fewer it spills on sm_80 and sm_100, and under Triton 3.6 on sm_90 too.
+        num_warps=8,  # Two pixels for each thread. Four would spill registers.
+        maxnreg=STREAMING_REGISTERS,
     )
     return crops.movedim(-1, 2)
