@@ -49,6 +49,8 @@ def _op_table(stored: dict[str, Any]) -> str | None:
     from_gpu_check = stored.get("stages", {}).get("ops", {}).get("parts", {}).get("benchmarks", {}).get("result", {})
     groups = stored.get("benchmarks", {}) | from_gpu_check
     rows = [_op_row(name, groups[name]) for name in sorted(groups) if name.startswith(_OPS)]
+    if not rows:
+        return None
     header = [
         stored["hardware"],
         "Baseline (ms)",
@@ -58,7 +60,7 @@ def _op_table(stored: dict[str, Any]) -> str | None:
         "Outside peer",
         "Our best, of the limit",
     ]
-    return markdown_table(header, rows) if rows else None
+    return markdown_table(header, rows)
 
 
 def _op_row(name: str, cases: list[Case]) -> list[str]:
