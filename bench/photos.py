@@ -1,7 +1,7 @@
 """Accuracy, time and memory of `train --labelled --unlabelled`, on folders cut from CIFAR-100. Linux only.
 
 python -m bench.photos CIFAR100/train    each run is a new process with an empty cache; other options go to `train`
-python -m bench.photos DATA --table      the survey alone, on DATA's caltech, grocery and imagenet-mini
+python -m bench.photos DATA --table      the survey alone, on the data sets in DATA
 python -m bench.photos --scale           the survey's time and memory on 10,000 and 100,000 rows
 """
 
@@ -34,6 +34,15 @@ class Album:
     copies: int = 1
     """Crops of each image. CIFAR-100 has too few images to fill a large album otherwise."""
 
+    def classes(self, source: Path, rng: np.random.Generator) -> list[tuple[list[Path], list[Path]]]:
+        """The labelled and the unlabelled pictures of each class that is drawn."""
+        folders = sorted(source.iterdir())
+        chosen = (sorted(folders[index].iterdir()) for index in rng.permutation(len(folders)))
+        counts = [(self.labelled, self.known)] * KNOWN_CLASSES + [(0, size) for size in self.novel]
+        return [
+            (paths[:first], paths[first : first + rest]) for (first, rest), paths in zip(counts, chosen, strict=False)
+        ]
+
 
 _SIZES = 240, 160, 120, 80, 60, 50, 40
 ALBUMS = {"usual": Album(60, 30, _SIZES), "tenfold": Album(60, 30, _SIZES, 10), "tiny": Album(5, 2, (16, 12, 10))}
@@ -42,12 +51,9 @@ ALBUMS = {"usual": Album(60, 30, _SIZES), "tenfold": Album(60, 30, _SIZES, 10), 
 def cut(source: Path, root: Path, album: Album, choice: int) -> None:
     """Write known/ and pile/, from the classes that `choice` draws."""
     rng = np.random.default_rng(choice)
-    folders = sorted(source.iterdir())
-    chosen = [folders[index] for index in rng.permutation(len(folders))]
-    counts = [(album.labelled, album.known)] * KNOWN_CLASSES + [(0, size) for size in album.novel]
-    for folder, (labelled, unlabelled) in zip(chosen, counts, strict=False):
-        for position, path in enumerate(sorted(folder.iterdir())[: labelled + unlabelled]):
-            target = root / ("known" if position < labelled else "pile") / folder.name
+    for labelled, unlabelled in album.classes(source, rng):
+        for path in labelled + unlabelled:
+            target = root / ("known" if path in labelled else "pile") / path.parent.name
             target.mkdir(parents=True, exist_ok=True)
             with Image.open(path) as image:
                 for copy in range(album.copies):
@@ -97,7 +103,7 @@ def main() -> None:
             print(piles.scale_table())
         else:
             for table in piles.accuracy_table, piles.strangers_table:
-                print(table(arguments.source, arguments.choices or range(4)), end="\n\n", flush=True)
+                print(table(arguments.source, arguments.choices), end="\n\n", flush=True)
         return
     rows = {}
     for choice in arguments.choices or range(8):

@@ -3,9 +3,9 @@
 import multiprocessing
 import resource
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,16 +14,14 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import comex_fast
-from comex_fast.discovery.space import denoised
+from bench.photos import ALBUMS, Album
 from comex_fast.evaluation.pile import seeded_kmeans, with_known_labels_fixed
 from comex_fast.tables import markdown_table
 
 FOLDERS = {"caltech": "caltech/classes", "grocery": "grocery", "imagenet-mini": "imagenet-mini/train"}
-SPLITS = [
-    *(("caltech", 6, 7), ("caltech", 10, 40), ("grocery", 20, 20), ("grocery", 10, 40)),
-    *(("imagenet-mini", 6, 7), ("imagenet-mini", 10, 0), ("imagenet-mini", 10, 26)),
-]
+_SPLITS = {"caltech": [(6, 7), (10, 40)], "grocery": [(20, 20), (10, 40)], "imagenet-mini": [(6, 7), (10, 0), (10, 26)]}
 _MOST_IN_A_CLASS, _MOST_LABELLED = 200, 20
+_CIFAR10_LABELLED = 400
 
 
 class Pile(NamedTuple):
@@ -48,19 +46,66 @@ def draw(folder: Path, known: int, new: int, seed: int) -> Pile:
     return Pile(np.concatenate(chosen), np.where(is_early & (truth < known), truth, -1), truth)
 
 
-def accuracy_table(data: Path, seeds: Sequence[int]) -> str:
+def draw_album(folder: Path, album: Album, seed: int) -> Pile:
+    """The pictures that `bench.photos` gives a run for this choice."""
+    return _embedded(album.classes(folder, np.random.default_rng(seed)))
+
+
+def draw_cifar10(folder: Path, rows: int, seed: int) -> Pile:
+    """Five labelled classes, and a pile of the five others. Seed 0 has the benchmark's split."""
+    classes = [sorted(each.iterdir()) for each in sorted(folder.glob("*/"))]
+    if seed:
+        classes = [classes[index] for index in np.random.default_rng(seed).permutation(len(classes))]
+    known = [(paths[:_CIFAR10_LABELLED], []) for paths in classes[:5]]
+    return _embedded([*known, *(([], paths[: rows // 5]) for paths in classes[5:])])
+
+
+def _embedded(classes: Sequence[tuple[list[Path], list[Path]]]) -> Pile:
+    """From each class's labelled and unlabelled pictures."""
+    paths = [path for labelled, others in classes for path in labelled + others]
+    truth = np.repeat(np.arange(len(classes)), [len(labelled + others) for labelled, others in classes])
+    is_labelled = np.concatenate([np.arange(len(labelled + others)) < len(labelled) for labelled, others in classes])
+    return Pile(comex_fast.embed(paths).numpy(), np.where(is_labelled, truth, -1), truth)
+
+
+class Row(NamedTuple):
+    """A kind of pile, with the seeds of the draws that are reported and of those that the survey is fitted to."""
+
+    source: str
+    name: str
+    draw: Callable[[int], Pile]
+    reported: Sequence[int] = range(4)
+    fitted: Sequence[int] = range(100, 104)
+
+
+def table_rows(data: Path) -> list[Row]:
+    """DATA has the folders of FOLDERS, cifar100/train and cifar10/train."""
+    rows = [
+        Row(source, f"{source} {known} + {new}", partial(draw, data / FOLDERS[source], known, new))
+        for source, splits in _SPLITS.items()
+        for known, new in splits
+    ]
+    for name in "usual", "tiny":
+        album = partial(draw_album, data / "cifar100/train", ALBUMS[name])
+        rows.append(Row("CIFAR-100", f"CIFAR-100, {name} album", album, range(8, 14), range(4)))
+    small, large = (partial(draw_cifar10, data / "cifar10/train", size) for size in (2000, 20_000))
+    rows.append(Row("CIFAR-10", "CIFAR-10 5 + 5, a pile of 2,000", small))
+    return [*rows, Row("CIFAR-10", "CIFAR-10 5 + 5, a pile of 20,000", large, [0], [0])]
+
+
+def accuracy_table(data: Path, seeds: Sequence[int] | None) -> str:
     rows = []
-    for name, known, new in SPLITS:
-        figures = [_accuracies(draw(data / FOLDERS[name], known, new, seed), known, new) for seed in seeds]
-        rows.append([f"{name} {known} + {new}", *(f"{value:.1f}" for value in np.mean(figures, 0))])
+    for row in table_rows(data):
+        figures = [_accuracies(row.draw(seed)) for seed in seeds or row.reported]
+        rows.append([row.name, *(f"{value:.1f}" for value in np.mean(figures, 0))])
     return markdown_table(["Known + new", "Accuracy", "New classes found", "Given the count", "Seeded k-means"], rows)
 
 
-def _accuracies(pile: Pile, known: int, new: int) -> list[float]:
+def _accuracies(pile: Pile) -> list[float]:
     features, given, truth = pile
-    is_free = given < 0
+    is_free, known, new = given < 0, int(given.max()) + 1, int(truth.max() - given.max())
     estimated, told = (comex_fast.Discoverer(count).fit(features, given) for count in ("auto", new))
-    units = denoised(estimated.centres_.space.place(torch.from_numpy(features))).numpy()
+    units = estimated.centres_.space.place(torch.from_numpy(features)).numpy()
     baseline = seeded_kmeans(units[~is_free], given[~is_free], units[is_free], new, 0)
     first, *others = (
         with_known_labels_fixed(answers, truth[is_free], known)
@@ -69,11 +114,12 @@ def _accuracies(pile: Pile, known: int, new: int) -> list[float]:
     return [first, estimated.num_novel_classes_, *others]
 
 
-def strangers_table(data: Path, seeds: Sequence[int]) -> str:
+def strangers_table(data: Path, seeds: Sequence[int] | None) -> str:
     """On caltech: the AUROC of held-out photos against all other classes, and what goes when clutter joins the pile."""
     folder, clutter, rows = data / FOLDERS["caltech"], comex_fast.embed(data / "caltech/clutter").numpy(), []
     for known, new in (6, 7), (10, 15):
-        figures = [_strangers(draw(folder, known, 50 - known, seed), known + new, clutter) for seed in seeds]
+        piles = (draw(folder, known, 50 - known, seed) for seed in seeds or range(4))
+        figures = [_strangers(pile, known + new, clutter) for pile in piles]
         rows.append([f"caltech {known} + {new}", *(f"{value:.3f}" for value in np.mean(figures, 0))])
     return markdown_table(["Known + new", "AUROC", "Clutter set aside", "Other photos set aside"], rows)
 

@@ -114,7 +114,8 @@ class Augmentation:
     cutout: float = 0.0
     """The side of a square that is blanked in each view, as a share of the view's."""
     pretrain_min_area: float | None = None
-    """If given, pretraining takes one view, which it only flips and crops, down to this share of the picture."""
+    """If given, pretraining takes one view, which it only flips and crops, down to this share of the picture.
+    At 1 it shifts the picture by --pad, which keeps a small one as sharp as evaluation sees it."""
     views: int = LARGE_VIEWS
     """Views of each image in a step: 2, or 1 with --target-epochs."""
     small_crops: int = 0
@@ -128,7 +129,8 @@ class Augmentation:
         if self.pretrain_min_area is None:
             return self
         colours = dict.fromkeys(["jitter_prob", "grey_prob", "blur_prob", "solarise_prob", "equalise_prob"], 0.0)
-        return replace(self, min_area=self.pretrain_min_area, cutout=0.0, views=1, **colours)  # type: ignore[arg-type]
+        crops = {"min_area": self.pretrain_min_area, "pad_prob": 1.0 if self.pretrain_min_area == 1 else self.pad_prob}
+        return replace(self, cutout=0.0, views=1, **crops, **colours)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -180,6 +182,8 @@ class Objective:
     target_epochs: int = 0
     """If not 0, train on targets that are balanced over the whole novel set, and renew them every so many epochs.
     An epoch is then a pass over the novel set."""
+    head_epochs: int = 0
+    """If not 0, the stored targets are renewed at the end, and the novel experts alone train so long on them."""
     label_smoothing: float = 0.0
     """In pretraining, and with --target-epochs in discovery."""
     graph_start: bool = False
@@ -228,6 +232,8 @@ class Schedule:
     """muon trains the convolutions of an encoder from scratch, and leaves the other weights to SGD."""
     muon_lr: float = 0.1
     """Muon's rate where SGD's is --base-lr."""
+    discovery_muon_share: float = 1.0
+    """The share of that rate which discovery takes."""
     warmup_share: float | None = None
     """Change the rate in every step, and warm up for this share of each phase in place of --warmup-epochs."""
 

@@ -23,8 +23,9 @@ _RANGES: dict[tuple[float, float], str] = {
     (_TINY, 1): "centre_crop min_area pretrain_min_area small_area base_share labelled_share",
     (0, math.inf): "pad rotate jitter noise reg_weight batch_expert_weight pretrain_epochs "
     "epochs warmup_epochs min_lr pretrain_weight_decay weight_decay cache_gb checkpoint_minutes "
-    "target_epochs",
-    (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr muon_lr encoder_lr_scale token_gb",
+    "target_epochs head_epochs",
+    (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr muon_lr encoder_lr_scale token_gb "
+    "discovery_muon_share",
     (1, math.inf): "train_per_class test_per_class log_every tune_blocks",
     (1, 65_536): "hidden_dim proj_dim",
     (1, 1000): "num_heads overcluster_factor sinkhorn_iters workers prefetch",

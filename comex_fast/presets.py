@@ -141,7 +141,8 @@ _FAST |= {"target_epochs": 3, "views": 1, "queue_size": 0, "label_smoothing": 0.
 _FAST |= {"num_heads": 1, "overcluster_factor": 10, "hidden_dim": 512, "proj_dim": 128}
 _FAST |= {"pretrain_min_area": 0.6, "min_area": 0.35, "cutout": 0.3, "pad_prob": 0.0, "blur_prob": 0.0}
 _FAST_POOLED = _FAST | {"encoder": "poolnet"}
-_FAST_CIFAR100 = _FAST_POOLED | {"pretrain_epochs": 10, "epochs": 9}
+_FAST_CIFAR = _FAST_POOLED | {"pretrain_epochs": 12, "epochs": 9, "head_epochs": 10, "discovery_muon_share": 0.6}
+_FAST_CIFAR |= {"pretrain_min_area": 1.0, "pad": 3, "pad_prob": 0.5}
 # Compiling would take a CPU longer than it saves in so short a run.
 _FAST_MINIATURE = _FEW_CLASSES | {"encoder": "slimnet", "image_size": 48, "treat_as_large": False, "compile": False}
 _FAST_MINIATURE |= {"min_area": 0.5, "blur_prob": 0.0, "pretrain_min_area": 0.6, "pretrain_epochs": 5, "epochs": 3}
@@ -163,7 +164,7 @@ RECIPES: dict[str, dict[str, Settings]] = {
     | dict.fromkeys(_IMAGENETS, _UNO_V2_IMAGENET),
     "fast": {"small": _FAST_SMALL, "cifar10": _FAST_CIFAR10}
     | {"imagenet-mini": _FAST_MINIATURE, "tiny-imagenet": _FAST_TINY_IMAGENET}
-    | dict.fromkeys(_CIFAR100S, _FAST_CIFAR100)
+    | dict.fromkeys(_CIFAR100S, _FAST_CIFAR)
     | dict.fromkeys(_IMAGENETS, _FAST_IMAGENET),
     "tuned": {"frozen": _TUNED},
     "last-blocks": {"frozen": _FINE_TUNE | {"tune_blocks": 2, "encoder_lr_scale": 0.01}},

@@ -15,7 +15,6 @@ _NEIGHBOURS = 15
 # the clusters swing from round to round.
 _EPSILON, _ITERATIONS = 0.02, 30
 _ROUNDS = 30
-_STARTS = 3
 
 
 def without_nuisance(base: Tensor, labels: Tensor, novel: Tensor) -> Tensor:
@@ -31,15 +30,15 @@ def smoothed(units: Tensor, classes: int) -> Tensor:
     return normalize(embedding_bag(neighbours, units), dim=-1)
 
 
-def balanced_cosines(units: Tensor, count: int, start: Tensor | None, seed: int) -> Tensor:
+def balanced_cosines(units: Tensor, count: int, start: Tensor | None, seed: int, starts: int = 3) -> Tensor:
     """Each row's cosine with each centre [N, count], by spherical k-means whose assignments are Sinkhorn's.
 
-    It goes on from the assignments `start` [N, count], or else takes the best of a few random starts.
+    It goes on from the assignments `start` [N, count], or else takes the best of several random `starts`.
     """
     if start is not None:
         return _settled(units, normalize(start.T @ units, dim=-1))
     generator = torch.Generator().manual_seed(seed)
-    draws = (torch.randperm(max(len(units), count), generator=generator)[:count] for _ in range(_STARTS))
+    draws = (torch.randperm(max(len(units), count), generator=generator)[:count] for _ in range(starts))
     return max((_settled(units, units[rows % len(units)]) for rows in draws), key=_fit)
 
 

@@ -13,16 +13,18 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from comex_fast.discovery.communities import FREE
-from comex_fast.discovery.groups import group_sums
+from comex_fast.discovery.groups import group_sums, renumbered
 from comex_fast.discovery.neighbours import nearest
 
-LONG_BURST = 8
+_LONG = 8
 _LARGEST = 20
 # Short bursts help to hold a class together, so they are joined only where this share of all images are repeats.
 _COMMON = 0.25
 _REACH = 0.4
 _GAP = 1.25
 _LEAST_PER_CLASS = 10
+# A burst fits no class if its cosine is under this share of the usual one, or its distance so many times the usual one.
+_MISFIT_COSINE, _MISFIT_DISTANCE = 0.6, 4
 _ROUNDING = 1e-5
 # Bursts are sought among this many consecutive files at a time, so the time is linear.
 _BLOCK = 16_384
@@ -47,10 +49,21 @@ def find_bursts(features: Tensor, given: np.ndarray, count: int | None) -> np.nd
                 _, first, kind = np.unique(given[rows], return_index=True, return_inverse=True)
                 firsts[rows] = rows[first][kind]
     if len(np.unique(firsts)) > (1 - _COMMON) * len(firsts):
-        firsts = np.where(np.bincount(firsts)[firsts] >= LONG_BURST, firsts, alone)
+        firsts = np.where(np.bincount(firsts)[firsts] >= _LONG, firsts, alone)
     if len(np.unique(firsts[~is_labelled])) < _LEAST_PER_CLASS * (count or 2):
         return alone
     return np.unique(firsts, return_inverse=True)[1]
+
+
+def without_small_classes(bursts: np.ndarray, given: np.ndarray, cosines: np.ndarray) -> np.ndarray:
+    """Take apart the long bursts that fit no class, by each one's cosine with its class's centre.
+
+    A small class of very similar images passes for a burst, but it lies in no other class as a burst does.
+    """
+    usual = np.median(cosines)
+    is_misfit = (cosines < _MISFIT_COSINE * usual) | (1 - cosines > _MISFIT_DISTANCE * (1 - usual))
+    is_class = (is_misfit & (np.bincount(bursts) >= _LONG))[bursts] & (given == FREE)
+    return renumbered(np.where(is_class, len(bursts) + np.arange(len(bursts)), bursts))
 
 
 def _spread(units: Tensor, labels: np.ndarray) -> float:

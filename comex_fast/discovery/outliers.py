@@ -9,30 +9,26 @@ from torch.nn.functional import normalize
 from comex_fast.discovery.communities import FREE
 
 _CHUNK = 1024
-_NEAREST = 10
-_CLEARLY_STRAY = 0.06
-# Every class has odd members, so the likely strays go only in a cluttered pile, where this share is below the middle.
-_CLUTTERED_SHARE, _MIDDLE, _LIKELY_STRAY = 0.04, 0.15, 0.21
 
 
 def find_outliers(
-    features: Tensor, neighbours: np.ndarray, own_cosines: np.ndarray, groups: np.ndarray, given: np.ndarray
+    features: Tensor, neighbours: np.ndarray, cosines: np.ndarray, groups: np.ndarray, given: np.ndarray, stray: float
 ) -> np.ndarray:
-    """A mask of the unlabelled rows that are far from their neighbours and their centre, in a group that is loose."""
-    nearness = _relative(_nearness(features, neighbours), groups)
-    fit = _relative(own_cosines, groups)
+    """A mask of the unlabelled rows that are far from their neighbours and their centre, in a group that is loose.
+
+    Every class has odd members. So the limit reaches `stray` only if much of the pile lies below that.
+    """
+    nearness, fit = _relative(_nearness(features, neighbours), groups), _relative(cosines, groups)
     belonging, is_free = nearness**2 * fit * _medians(fit, groups)[groups], given == FREE
-    is_cluttered = (belonging[is_free] < _MIDDLE).sum() > _CLUTTERED_SHARE * is_free.sum()
-    return is_free & (belonging < (_LIKELY_STRAY if is_cluttered else _CLEARLY_STRAY))
+    share = (is_free & (belonging < stray)).sum() / max(1, is_free.sum())
+    return is_free & (belonging < stray * min(1, 2 * share / stray) ** 2)
 
 
 def _nearness(features: Tensor, neighbours: np.ndarray) -> np.ndarray:
-    """The mean cosine with the nearest neighbours, in the encoder's own space, where clutter stands out most."""
-    units, count = normalize(features, dim=-1), min(_NEAREST, neighbours.shape[1])
+    """The mean cosine with the neighbours, in the encoder's own space, where clutter stands out most."""
+    units = normalize(features, dim=-1)
     chunks = zip(units.split(_CHUNK), torch.from_numpy(neighbours).split(_CHUNK), strict=True)
-    return torch.cat(
-        [(units[near] @ own[..., None])[..., 0].topk(count).values.mean(1) for own, near in chunks]
-    ).numpy()
+    return torch.cat([(units[near] @ own[..., None]).mean((1, 2)) for own, near in chunks]).numpy()
 
 
 def _relative(cosines: np.ndarray, groups: np.ndarray) -> np.ndarray:

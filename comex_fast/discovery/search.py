@@ -8,20 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from comex_fast.discovery.bursts import LONG_BURST, find_bursts
+from comex_fast.discovery.bursts import find_bursts, without_small_classes
 from comex_fast.discovery.communities import FREE, Graph, communities
+from comex_fast.discovery.constants import Constants
+from comex_fast.discovery.dissolving import Dissolver
 from comex_fast.discovery.groups import group_sums, renumbered
-from comex_fast.discovery.merging import merged
 from comex_fast.discovery.neighbours import nearest_others
 from comex_fast.discovery.outliers import find_outliers
-from comex_fast.discovery.refinement import Refiner
-from comex_fast.discovery.space import Space, denoised
+from comex_fast.discovery.refinement import fit_of, refined
+from comex_fast.discovery.space import Space
 
 NO_CLASS = -1
-_GRAPH_NEIGHBOURS = 10
-_NEIGHBOURS = 30
-_GAP = 4
-_ROWS_FOR_EACH_RESOLUTION = 150
+_LAST_ROUNDS = 10
 
 
 class Found(NamedTuple):
@@ -35,84 +33,68 @@ def search(features: Tensor, given: np.ndarray, count: int | None, rng: np.rando
     """features [N, D], and each row's class from 0 or FREE. Without a `count` of new classes, it is estimated."""
     bursts = find_bursts(features, given, count)
     found, cosines = _search_joined(features, given, bursts, count, rng)
-    # A small class of very similar images passes for a burst, but it lies in no other class as a burst does.
-    usual = np.median(cosines)
-    is_misfit = (cosines < 0.6 * usual) | (1 - cosines > _GAP * (1 - usual))
-    is_class = (is_misfit & (np.bincount(bursts) >= LONG_BURST))[bursts] & (given == FREE)
-    if not is_class.any():
-        return found
-    bursts = renumbered(np.where(is_class, len(bursts) + np.arange(len(bursts)), bursts))
-    return _search_joined(features, given, bursts, count, rng)[0]
+    true_bursts = without_small_classes(bursts, given, cosines)
+    return found if true_bursts.max() == bursts.max() else _search_joined(features, given, true_bursts, count, rng)[0]
 
 
 def _search_joined(
     features: Tensor, given: np.ndarray, bursts: np.ndarray, count: int | None, rng: np.random.Generator
 ) -> tuple[Found, np.ndarray]:
     """With each burst as one row. It also gives each burst's cosine with the rest of its group."""
-    classes = int(given.max()) + 1
     if bursts.max() + 1 < len(bursts):
         features = group_sums(normalize(features, dim=-1), bursts)
         given = given[np.unique(bursts, return_index=True)[1]]
-    space = Space.fit(features, given, rng)
+    space, constants = Space.fit(features, given, rng), Constants()
     units = space.place(features)
-    neighbours, near_ones = _neighbours(denoised(units))
-    refiner = Refiner(units, near_ones, given)
-    graph = _graph(refiner.neighbours)
-    pieces = communities(graph, given, max(3, len(given) / _ROWS_FOR_EACH_RESOLUTION), rng)
-
-    def grouped(fewest: int, most: float) -> np.ndarray:
-        groups = refiner.refined(merged(graph, units, pieces, given, fewest), 3)
-        groups = refiner.with_parts_of_known_classes(groups, fewest)
-        groups = refiner.without_weak(refiner.with_halves_joined(groups, fewest), fewest, most)
-        return refiner.refined(refiner.with_halves_joined(groups, fewest), 10)
-
-    wanted = classes + (count or 0)
-    groups = grouped(0, math.inf if count is None else wanted)
-    if groups.max() + 1 < wanted:
-        groups = _split_until(refiner.without_scraps(grouped(wanted, wanted), groups), units, given, wanted)
-    cosines = refiner.fit(groups).own
-    outliers = find_outliers(features, neighbours, cosines, groups, given)
-    is_clutter = np.bincount(groups, outliers) > np.bincount(groups) / 2
-    is_clutter[:classes] = False
-    # A group of mostly outliers goes whole. It stays whole where that would leave no class, or fewer than asked for.
-    may_go = count is None and not is_clutter.all()
-    outliers[is_clutter[groups]] = may_go
-    return Found(_largest_first(np.where(outliers, NO_CLASS, groups)[bursts], classes), space), cosines
+    graph, neighbours = neighbour_graph(units, constants)
+    groups = settle(units, graph, given, cut(graph, given, count, constants, rng), count, constants)
+    cosines = fit_of(units, groups).own
+    is_outlier = find_outliers(features, neighbours, cosines, groups, given, constants.stray)
+    labels = _without_clutter(groups, is_outlier, given, count)
+    return Found(_largest_first(labels[bursts], int(given.max()) + 1), space), cosines
 
 
-def _neighbours(units: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's nearest others, and the same with the row itself in place of those that lie across a gap.
+def neighbour_graph(units: Tensor, constants: Constants) -> tuple[Graph, np.ndarray]:
+    """And each row's neighbours. Nearer ones weigh more.
 
-    A class with few rows must take some neighbours from another, however far that is.
+    A rare class must take neighbours from another, however far that is. So an edge that is longer than any of its
+    target's own weighs less in proportion.
     """
-    cosines, neighbours = (part.numpy() for part in nearest_others(units, _NEIGHBOURS))
-    distances = (1 - cosines).clip(1e-5)
-    usual = distances[:, :3].max(1)
-    is_near = distances <= _GAP * np.maximum(usual, np.median(usual))[neighbours]
-    return neighbours, np.where(is_near, neighbours, np.arange(len(units))[:, None])
+    rows, wanted = len(units), max(2, round(len(units) ** constants.neighbours_power))
+    cosines, neighbours = (part.numpy() for part in nearest_others(units, wanted))
+    count, distances = neighbours.shape[1], (1 - cosines).clip(1e-5)
+    weights = (distances[neighbours, -1] / distances).clip(max=1) / np.arange(1, count + 1) ** 0.5
+    edges = Graph((weights.ravel(), neighbours.ravel(), np.arange(rows + 1) * count), (rows, rows))
+    return edges + edges.T, neighbours
 
 
-def _graph(neighbours: np.ndarray) -> Graph:
-    """Nearer neighbours weigh more. A small set has fewer of them, so that they stay within a class."""
-    rows = len(neighbours)
-    neighbours = neighbours[:, : min(_GRAPH_NEIGHBOURS, max(2, int(0.6 * rows**0.5)))]
-    count = neighbours.shape[1]
-    weights = np.tile(np.arange(1, count + 1) ** -0.5, rows)
-    edges = Graph((weights, neighbours.ravel(), np.arange(rows + 1) * count), (rows, rows))
-    return edges + edges.T
-
-
-def _split_until(groups: np.ndarray, units: Tensor, given: np.ndarray, wanted: int) -> np.ndarray:
-    """Halve the largest set of unlabelled rows along its main axis, until there are `wanted` groups."""
-    groups, classes = groups.copy(), int(given.max()) + 1
-    while groups.max() + 1 < wanted:
-        free = np.bincount(groups, given == FREE)
-        largest = (free - (np.arange(len(free)) >= classes)).argmax()  # A new group must keep a row.
-        rows = np.flatnonzero((groups == largest) & (given == FREE))
-        centred = units[rows] - units[rows].mean(0)
-        along = centred @ torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -1]
-        groups[rows[along.argsort().numpy()[len(rows) // 2 :]]] = groups.max() + 1
+def cut(
+    graph: Graph, given: np.ndarray, count: int | None, constants: Constants, rng: np.random.Generator
+) -> np.ndarray:
+    """Communities that are seldom larger than a class. With a `count`, they are fine enough to be as many."""
+    resolution = max(constants.least_resolution, len(given) / constants.rows_per_resolution)
+    # Rows weigh alike, and not by their degree, so that one with only weak edges joins nothing.
+    masses = (1 + constants.label_weight * (given != FREE)) * math.sqrt(resolution * graph.sum()) / len(given)
+    while (groups := communities(graph, given, masses, rng)).max() < given.max() + (count or 0):
+        masses *= 2**0.25
     return groups
+
+
+def settle(
+    units: Tensor, graph: Graph, given: np.ndarray, groups: np.ndarray, count: int | None, constants: Constants
+) -> np.ndarray:
+    """From the communities to the classes."""
+    fewest = 0 if count is None else int(given.max()) + 1 + count
+    groups = Dissolver(units, graph, given, constants).dissolve(groups, fewest, math.inf if count is None else fewest)
+    return refined(units, given, groups, constants.label_weight, _LAST_ROUNDS, fewest)
+
+
+def _without_clutter(groups: np.ndarray, is_outlier: np.ndarray, given: np.ndarray, count: int | None) -> np.ndarray:
+    """A new group of mostly outliers goes whole. It stays whole where that would leave no class, or too few."""
+    is_clutter = np.bincount(groups, is_outlier) > np.bincount(groups) / 2
+    is_clutter[: given.max() + 1] = False
+    may_go = count is None and not is_clutter.all()
+    return np.where(np.where(is_clutter[groups], may_go, is_outlier), NO_CLASS, groups)
 
 
 def _largest_first(labels: np.ndarray, classes: int) -> np.ndarray:

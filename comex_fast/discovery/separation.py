@@ -1,10 +1,15 @@
-"""How well features keep classes together, judged by labelled rows alone."""
+"""How well features keep classes together, and two groups apart."""
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cosine_similarity
 
 _MOST_PROBES, _CHUNK = 2000, 256
+# The two halves of one Gaussian lie 2.7 apart.
+_LEAST_SEPARATION = 3.3
+# They also share that class's direction. Two noisy classes overlap as much, but their centres do not.
+_LEAST_COSINE = 0.6
 
 
 def mean_average_precision(units: Tensor, labels: np.ndarray) -> float:
@@ -22,3 +27,18 @@ def mean_average_precision(units: Tensor, labels: np.ndarray) -> float:
         is_kin = own[order] == own[rows, None]
         precisions.append((is_kin * is_kin.cumsum(1) / torch.arange(1, len(units))).sum(1) / is_kin.sum(1))
     return float(torch.cat(precisions).mean())
+
+
+def are_halves(first: Tensor, second: Tensor) -> bool:
+    """Whether two groups of unit rows lie like the two halves of one class."""
+    cosine = float(cosine_similarity(first.mean(0), second.mean(0), dim=0))
+    return cosine > _LEAST_COSINE and _separation(first, second) < _LEAST_SEPARATION
+
+
+def _separation(first: Tensor, second: Tensor) -> float:
+    """The distance between two groups' means, in standard deviations along the line that joins them."""
+    axis = first.mean(0) - second.mean(0)
+    variances = [float((rows @ axis).var(correction=0)) for rows in (first, second)]
+    # Any two samples' means differ by this much, which in many dimensions is a lot.
+    by_chance = sum(float(rows.var(0, correction=0).sum()) / max(1, len(rows) - 1) for rows in (first, second))
+    return (float(axis @ axis) - by_chance) / (np.mean(variances) ** 0.5 + 1e-12)

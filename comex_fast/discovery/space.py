@@ -15,13 +15,13 @@ from comex_fast.discovery.communities import FREE
 from comex_fast.discovery.groups import group_sums
 from comex_fast.discovery.neighbours import nearest_others
 
+# The review fits this space whenever it opens a run, so other constants would change the labels of stored runs.
 _PROBES = 5000
 _PROBE_NEIGHBOURS = 5
 _LABELS_SHARE = 0.15
 # The share of a scatter that is replaced by a sphere. Few images for each dimension need more.
 _LEAST_SHRINKAGE = 0.1
 _LABELS_SHRINKAGE = 0.35
-_NOISE_LEVEL = 2.0
 
 
 class Space(NamedTuple):
@@ -48,13 +48,6 @@ class Space(NamedTuple):
     def place(self, features: Tensor) -> Tensor:
         """The encoder's features [N, D] -> unit rows [N, D]"""
         return normalize((normalize(features, dim=-1) - self.origin) @ self.matrix, dim=-1)
-
-
-def denoised(units: Tensor) -> Tensor:
-    """Unit rows with their weak axes damped, which are mostly noise. It gives truer neighbours, but blunter centres."""
-    variances, axes = torch.linalg.eigh(_scatter(units))
-    gains = variances / (variances + _NOISE_LEVEL)
-    return normalize(units @ (axes * gains).float(), dim=-1)
 
 
 def _scatter(deviations: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from comex_fast.discovery.matching import is_matched
 _KMEANS_STARTS = 3
 _KMEANS_ROUNDS = 50
 _TRIALS = 6
+_NOISE_LEVEL = 2.0
 
 
 def under_one_match(answers: np.ndarray, labels: np.ndarray, num_base: int) -> dict[str, float]:
@@ -29,7 +30,8 @@ def with_known_labels_fixed(answers: np.ndarray, labels: np.ndarray, num_base: i
 
 def seeded_kmeans(base: np.ndarray, base_labels: np.ndarray, pile: np.ndarray, count: int, seed: int) -> np.ndarray:
     """The pile's clusters by k-means on unit rows. The labelled ones stay in their classes, and `count` are new."""
-    base, pile, classes = normalize(base), normalize(pile), int(base_labels.max()) + 1
+    base, pile = np.split(_denoised(normalize(np.concatenate([base, pile]))), [len(base)])
+    classes = int(base_labels.max()) + 1
     count = min(count, len(pile))
     known_sums = np.zeros((classes + count, base.shape[1]))
     np.add.at(known_sums, base_labels, base)
@@ -38,6 +40,12 @@ def seeded_kmeans(base: np.ndarray, base_labels: np.ndarray, pile: np.ndarray, c
     for _ in range(_KMEANS_STARTS):
         runs.append(_lloyd(pile, _with_new_centres(known_centres, pile, count, rng), known_sums, known_sizes))
     return max(runs, key=lambda run: run[0])[1]
+
+
+def _denoised(units: np.ndarray) -> np.ndarray:
+    """With the weak axes damped. In a whitened space they are mostly noise, which costs k-means ten points or more."""
+    variances, axes = np.linalg.eigh(units.T @ units)
+    return normalize(units @ (axes * variances / (variances + _NOISE_LEVEL * variances.mean() + 1e-12)))
 
 
 def _with_new_centres(centres: np.ndarray, pile: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

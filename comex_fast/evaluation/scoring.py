@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from comex_fast.data.task import UNKNOWN
-from comex_fast.discovery.space import denoised
 from comex_fast.evaluation.metrics import Metrics, kmeans_clusters, matched, score
 from comex_fast.evaluation.pile import seeded_kmeans, under_one_match
 from comex_fast.evaluation.protocols import ProtocolAnswers
@@ -86,6 +85,6 @@ def _seeded(predictor: Predictor, base: Labelled, pile: Labelled) -> np.ndarray:
     assert predictor.recognition is not None
     count = len(np.unique(pile.labels[pile.labels >= predictor.naming.num_base]))
     features = torch.cat([base.features, pile.features]).to(predictor.model.device)
-    rows = denoised(predictor.recognition.familiarity.space.place(features).cpu())
+    rows = predictor.recognition.familiarity.space.place(features).cpu()
     base_rows, pile_rows = rows.split([len(base.labels), len(pile.labels)])
     return seeded_kmeans(base_rows.numpy(), base.labels, pile_rows.numpy(), count, predictor.config.schedule.seed)

@@ -8,7 +8,7 @@ import numpy as np
 from torch.nn.functional import normalize
 
 from comex_fast.discovery.groups import group_sums
-from comex_fast.discovery.refinement import are_halves
+from comex_fast.discovery.separation import are_halves
 from comex_fast.review.sorting import Sorting
 
 _LEAST_DOUBT = 0.05

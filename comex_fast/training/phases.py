@@ -1,7 +1,7 @@
 """Pretraining and discovery as values, so that one loop runs both."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from comex_fast.config import Augmentation, Config, Objective, Schedule
 from comex_fast.data.batching.sampling import Sampler
@@ -23,6 +23,7 @@ class Phase:
     full_size: int
     augmentation: Augmentation
     target_epochs: int = 0
+    head_epochs: int = 0
 
     def objective(self, experts: Experts, settings: Objective, ops: Ops) -> Pretraining | Discovery:
         sampler = self.sampler
@@ -97,6 +98,6 @@ def plan_pretraining(task: Task, config: Config, ranks: int) -> Phase:
 def plan_discovery(task: Task, config: Config, ranks: int) -> Phase:
     schedule, size, target_epochs = config.schedule, config.preprocessing.image_size, config.objective.target_epochs
     sampler = Sampler.for_discovery(task, schedule, ranks, bool(target_epochs))
-    return Phase(
-        "discovery", sampler, schedule.epochs, schedule.weight_decay, schedule, size, config.augmentation, target_epochs
-    )
+    schedule = replace(schedule, muon_lr=schedule.muon_lr * schedule.discovery_muon_share)
+    phase = Phase("discovery", sampler, schedule.epochs, schedule.weight_decay, schedule, size, config.augmentation)
+    return replace(phase, target_epochs=target_epochs, head_epochs=config.objective.head_epochs if target_epochs else 0)

@@ -11,8 +11,10 @@ from comex_fast.features.sources import LiveFeatures
 from comex_fast.method.stored_targets import StoredDiscovery
 from comex_fast.runs.folder import RunFolder, write_tensors
 
-# They only give a covariance.
+# They only give a covariance, and the heads' examples of what is not novel.
 _MOST_BASE_IMAGES = 10_000
+# For each granularity. The over-clusters never predict, and each of their starts costs ten times as much.
+_STARTS = (8, 1)
 
 
 def renew_targets(
@@ -28,8 +30,8 @@ def renew_targets(
         with FlopCounterMode(display=False) as clustering:
             units = without_nuisance(*(part.to(objective.targets.device) for part in summaries))
             units = smoothed(units, sizes[0])
-            for own in objective.targets.split(sizes, 1):
-                cosines = balanced_cosines(units, own.shape[1], own if epoch else None, seed)
+            for own, starts in zip(objective.targets.split(sizes, 1), _STARTS, strict=True):
+                cosines = balanced_cosines(units, own.shape[1], own if epoch else None, seed, starts)
                 own.copy_(objective.ops.sinkhorn(cosines, settings.sinkhorn_epsilon, settings.sinkhorn_iters))
         flop = passes.get_total_flops() * world.size + clustering.get_total_flops()
         run.ledger.enter(f"targets for epoch {epoch + 1}", flop=flop)
@@ -40,9 +42,14 @@ def renew_targets(
 
 def summarise(source: LiveFeatures, task: Task, seed: int) -> tuple[Tensor, Tensor, Tensor]:
     """The encoder's summaries of some base images, their labels, and its summaries of the novel images."""
-    base = np.sort(np.random.default_rng(seed).permutation(len(task.base))[:_MOST_BASE_IMAGES])
+    base = base_sample(task, seed)
     summaries = source.summaries(np.concatenate([task.base[base], task.novel]))
     return summaries[: len(base)], torch.from_numpy(task.base_labels[base]), summaries[len(base) :]
+
+
+def base_sample(task: Task, seed: int) -> np.ndarray:
+    """Places in the base set."""
+    return np.sort(np.random.default_rng(seed).permutation(len(task.base))[:_MOST_BASE_IMAGES])
 
 
 def summarised_images(task: Task) -> int:

@@ -18,6 +18,7 @@ from comex_fast.ops import EncoderOps, Ops
 from comex_fast.runs.folder import RunFolder
 from comex_fast.training.embedder import Embedder
 from comex_fast.training.feeds import Feed, ImageFeed
+from comex_fast.training.head_fitting import fit_heads
 from comex_fast.training.kernel_choice import KernelChoice
 from comex_fast.training.loop import fit
 from comex_fast.training.phases import Phase, plan_discovery
@@ -77,6 +78,11 @@ class Trainer:
             objective = step.learner.objective
             assert isinstance(objective, StoredDiscovery) and isinstance(self.feed, ImageFeed)
             renew_targets(objective, self.feed.source, phase.sampler.task, epoch, self.config.schedule.seed, run)
+            if epoch == phase.epochs:
+                fit_heads(objective, self.feed.source, phase.sampler, phase.head_epochs, run)
             step.learner.train()
 
-        return fit(phase, step, self.feed, run, self.config, self.machine.world, renew)
+        losses = fit(phase, step, self.feed, run, self.config, self.machine.world, renew)
+        if phase.head_epochs:
+            renew(phase.epochs)
+        return losses

@@ -8,7 +8,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from comex_fast import Discoverer
 from comex_fast.discovery.familiarity import Familiarity
-from comex_fast.discovery.refinement import are_halves
+from comex_fast.discovery.separation import are_halves
+from comex_fast.evaluation.pile import with_known_labels_fixed
 from helpers import blobs
 
 
@@ -66,6 +67,29 @@ def test_small_noisy_classes_stay_out_of_well_labelled_ones():
     features = 0.4 * rng.standard_normal((7, 128))[truth] + rng.standard_normal((len(truth), 128))
     model = Discoverer().fit(features, np.where((truth < 4) & (np.arange(len(truth)) % 4 > 0), truth, -1))
     assert model.num_novel_classes_ == 3 and (model.labels_[truth > 4] < 4).mean() < 0.1
+
+
+def overlapping(sizes, seed):
+    """Classes that lie about six deviations apart, and that each also vary along four axes of their own."""
+    rng, truth = np.random.default_rng(seed), np.repeat(np.arange(len(sizes)), sizes)
+    centres, axes = 0.36 * rng.standard_normal((len(sizes), 96)), 0.2 * rng.standard_normal((len(sizes), 4, 96))
+    varied = np.einsum("na,nad->nd", rng.standard_normal((len(truth), 4)), axes[truth])
+    return centres[truth] + varied + 0.8 * rng.standard_normal((len(truth), 96)), truth
+
+
+@pytest.mark.parametrize("size", [100, 1000])
+@pytest.mark.parametrize("seed", range(2))
+def test_the_count_of_overlapping_classes_does_not_grow_with_the_pile(size, seed):
+    features, truth = overlapping([100] * 5 + [size] * 5, seed)
+    model = Discoverer().fit(features, np.where(truth < 5, truth, -1))
+    assert model.num_novel_classes_ == 5
+    assert 85 < with_known_labels_fixed(model.labels_[truth >= 5], truth[truth >= 5], 5) < 100
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_pile_of_overlapping_known_classes_has_no_new_one(seed):
+    features, truth = overlapping([300] * 6, seed)
+    assert Discoverer().fit(features, np.where(np.arange(len(truth)) % 10, -1, truth)).num_novel_classes_ == 0
 
 
 def test_clutter_is_set_aside_and_scores_low():

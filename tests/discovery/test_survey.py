@@ -22,7 +22,7 @@ def test_given_nodes_stay_and_no_single_move_gains(seed):
     rng = np.random.default_rng(seed)
     weights = np.triu(rng.random((20, 20)) * (rng.random((20, 20)) < 0.3), 1)
     weights, given = weights + weights.T, np.array([1, 0, 1, 2] + [FREE] * 16)
-    groups = communities(sparse.csr_array(weights), given, 1.0, rng)
+    groups = communities(sparse.csr_array(weights), given, weights.sum(1) / weights.sum() ** 0.5, rng)
     assert groups[:4].tolist() == [1, 0, 1, 2]
     for node, group in itertools.product(range(4, 20), set(groups)):
         moved = np.where(np.arange(20) == node, group, groups)

@@ -4,6 +4,7 @@ import json
 import signal
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -13,9 +14,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import comex_fast
 from comex_fast import InputError, limits, preset
+from comex_fast.config import Augmentation
+from comex_fast.data.batching.crops import random_crops
 from comex_fast.encoders.patch_whitening import PatchWhitening
 from comex_fast.errors import Stopped
+from comex_fast.inference.scores import Scores
 from comex_fast.presets import RECIPES
+from comex_fast.training import trainer
+from comex_fast.training.head_fitting import fit_heads
 from comex_fast.training.muon import Muon, orthogonalised
 from comex_fast.training.step import Step
 from helpers import album_config, assert_same_weights, tiny, write_tree
@@ -73,8 +79,31 @@ def test_weights_of_one_shape_move_together_as_they_would_alone():
     torch.testing.assert_close(trained(starts), [trained([start])[0] for start in starts])
 
 
+STORED = FAST | {"target_epochs": 2, "epochs": 4, "views": 1, "queue_size": 0, "base_share": 0.375}
+
+
+def test_the_heads_end_on_the_last_clusters_and_nothing_else_moves(tmp_path, monkeypatch):
+    ends = []
+    monkeypatch.setattr(trainer, "fit_heads", lambda *arguments: (fit_heads(*arguments), ends.append(arguments)))
+    for epochs in 0, 60:
+        comex_fast.train(tiny(tmp_path / str(epochs), **STORED, head_epochs=epochs))
+    ((objective, source, sampler, *_),) = ends
+    answers = Scores.of(objective.experts, source.features(sampler.task.novel), 1.0).novel.argmax(-1)
+    assert (answers == objective.targets[:, :5].argmax(1)).float().mean() > 0.9
+
+    without, fitted = (load_file(tmp_path / f"{epochs}/model.safetensors") for epochs in (0, 60))
+    assert all(torch.equal(without[name], fitted[name]) for name in without if name.startswith("encoder."))
+    assert stages(tmp_path / "60")["heads"]["flop"] > 0
+
+
+def test_pretraining_on_whole_pictures_only_shifts_and_flips_them():
+    recipe = Augmentation(pretrain_min_area=1.0, pad=3, pad_prob=0.0).in_pretraining()
+    boxes = 32 * random_crops(np.random.default_rng(0), np.full((200, 2), 32), 1, 32, recipe, (1.0, 1.0)).boxes[0]
+    assert (abs(boxes[:, 2:] - boxes[:, :2]) == 32).all() and set(boxes[:, 1]) == set(range(-3, 4))
+
+
 def test_stored_targets_are_balanced_and_resume_to_the_same_bits(tmp_path, monkeypatch):
-    settings = FAST | {"target_epochs": 2, "epochs": 4, "views": 1, "queue_size": 0, "base_share": 0.375}
+    settings = STORED | {"head_epochs": 2}
     metrics = comex_fast.train(tiny(tmp_path / "whole", **settings))
     sizes = load_file(tmp_path / "whole/first-clusters.safetensors")["clusters"].bincount()
     assert len(sizes) == 5 and sizes.min() > 16 / 2

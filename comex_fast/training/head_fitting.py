@@ -1,0 +1,49 @@
+"""The end of discovery with stored targets: the novel experts alone learn the last clusters, from fixed features.
+
+Without it, the heads would answer by clusters from before the encoder's last epochs, and only as far as they had learnt
+them through the augmentation.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from comex_fast.data.batching.sampling import Sampler
+from comex_fast.features.sources import LiveFeatures
+from comex_fast.method.stored_targets import StoredDiscovery
+from comex_fast.runs.folder import RunFolder
+from comex_fast.training.renewal import base_sample
+
+_RATE = 5e-3
+
+
+def fit_heads(objective: StoredDiscovery, source: LiveFeatures, sampler: Sampler, epochs: int, run: RunFolder) -> None:
+    world, task, device = source.machine.world, sampler.task, objective.targets.device
+    base = base_sample(task, sampler.seed[0])
+    with FlopCounterMode(display=False) as passes:
+        features = source.features(np.concatenate([task.base[base], task.novel])).to(device)
+    if world.is_first:
+        labels = torch.from_numpy(task.base_labels[base]).to(device)
+        with FlopCounterMode(display=False) as steps:
+            _train(objective, features, labels, sampler, epochs * sampler.steps_per_epoch)
+        run.ledger.enter("heads", flop=passes.get_total_flops() * world.size + steps.get_total_flops())
+    for tensor in objective.experts.state_dict().values():
+        world.share(tensor)
+
+
+def _train(objective: StoredDiscovery, features: Tensor, labels: Tensor, sampler: Sampler, steps: int) -> None:
+    """`features` are of the base rows that have `labels`, and then of every novel row."""
+    experts, rng = objective.experts, np.random.default_rng([*sampler.seed, 2])
+    optimiser = torch.optim.Adam([*experts.novel, *experts.projectors.parameters()], _RATE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
+    bases = labels.new_tensor(rng.integers(len(labels), size=(steps, sampler.base_rows)))
+    novels = labels.new_tensor(rng.integers(len(objective.targets), size=(steps, sampler.novel_rows)))
+    objective.train()
+    for base, novel in zip(bases, novels, strict=True):
+        rows = features[torch.cat([base, len(labels) + novel])]
+        objective(rows[None], torch.cat([labels[base], novel])).loss.backward()
+        optimiser.step()
+        schedule.step()
+        objective.zero_grad()
+        experts.normalise_prototypes()
