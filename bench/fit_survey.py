@@ -29,7 +29,7 @@ _OF_CUT = {"neighbours_power": 0.06, "rows_per_resolution": 0.25, "least_resolut
 _OF_TESTS = {"most_link": 0.15, "link_size_power": 0.2, "least_size": 0.2, "clearness_power": 0.1}
 _OF_TESTS["missing_labels_weight"] = 0.3
 _BEST_SHARE = 0.12
-_ABLATIONS = {
+_ABLATIONS: dict[str, dict[str, float]] = {
     "Nothing": {},
     "The labelled rows' weight": {"label_weight": 0},
     "The least resolution": {"least_resolution": 0},

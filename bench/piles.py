@@ -56,7 +56,7 @@ def draw_cifar10(folder: Path, rows: int, seed: int) -> Pile:
     classes = [sorted(each.iterdir()) for each in sorted(folder.glob("*/"))]
     if seed:
         classes = [classes[index] for index in np.random.default_rng(seed).permutation(len(classes))]
-    known = [(paths[:_CIFAR10_LABELLED], []) for paths in classes[:5]]
+    known = [(paths[:_CIFAR10_LABELLED], list[Path]()) for paths in classes[:5]]
     return _embedded([*known, *(([], paths[: rows // 5]) for paths in classes[5:])])
 
 

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 import stat
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,20 @@ import pytest
 import comex_fast
 from comex_fast import InputError, preset
 from comex_fast.features import sources
-from helpers import album_config, command, labels_of, more_photos, photo, photos_of, read_rows, scene, tiny, write_tree
+from helpers import (
+    KNOWN,
+    PILE,
+    album_config,
+    command,
+    labels_of,
+    more_photos,
+    photo,
+    photos_of,
+    read_rows,
+    scene,
+    tiny,
+    write_tree,
+)
 
 
 @pytest.fixture
@@ -80,9 +94,8 @@ def test_photos_of_no_class_are_rejected_and_new_photos_of_its_classes_are_not(a
 
 
 def test_a_threshold_loses_its_own_share_of_new_photos(album):
-    new = [
-        scene(name, seed, (20 + seed % 7, 20 + seed % 11)) for name in ("large", "medium") for seed in range(900, 1050)
-    ]
+    names = [*KNOWN * 16, *Counter(PILE).elements()] * 2  # The share is of all the run's classes together.
+    new = [scene(name, seed, (20 + seed % 7, 20 + seed % 11)) for seed, name in enumerate(names, 900)]
     answers = comex_fast.load(album / "run").predict(new, reject_unfamiliar=0.2)
     assert np.mean([answer.kind == "rejected" for answer in answers]) == pytest.approx(0.2, abs=0.1)
 

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_digits
 
 import comex_fast
 from comex_fast.cli import main
 from comex_fast.presets import RECIPES
 from comex_fast.runs.folder import FORMAT, RunFolder
-from helpers import command, labels_of, read_rows, thawed, tiny
+from helpers import command, labels_of, photos_of, read_rows, thawed, tiny
 
 STORED = Path(__file__).parent / "runs"
 
@@ -132,3 +132,16 @@ def test_a_run_with_settings_that_are_gone_opens_and_says_what_it_lacks(tmp_path
     (run / "model.safetensors").unlink()
     comex_fast.train(RunFolder(run).read_config(requested=True).with_settings(out=run))
     assert "goes on without --class-prior, --inter-class-weight" in caplog.text
+
+
+def test_a_run_opens_whichever_release_of_transformers_named_its_layers(album, tmp_path):
+    weights, photos = load_file(album / "run/model.safetensors"), photos_of(album / "run", "small")
+    expected = comex_fast.load(album / "run").predict(photos)
+    pairs = [("attention.attention.key", "attention.k_proj"), ("attention.output.dense", "attention.o_proj")]
+    for earlier, later in pairs:
+        own, other = (earlier, later) if any(earlier in name for name in weights) else (later, earlier)
+        weights = {name.replace(own, other): tensor for name, tensor in weights.items()}
+    run = shutil.copytree(album / "run", tmp_path / "run")
+    assert weights.keys() != load_file(run / "model.safetensors").keys()
+    save_file(weights, run / "model.safetensors")
+    assert comex_fast.load(run).predict(photos) == expected

@@ -11,6 +11,8 @@ from comex_fast.discovery.constants import Constants
 from comex_fast.discovery.refinement import Fit, fit_of, refined, without
 
 _TINY = 1e-6
+# Centres that serve rows alike to within this share are all but one, and ever less of a link joins their groups.
+_SAME_CENTRE = 0.01
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Dissolver:
         # A community has more of its edges inside than outside (Radicchi et al. 2004).
         as_community = np.log(inside.clip(_TINY) / (total - inside).clip(_TINY))
 
-        link = strongest / total * rivalry * sizes**constants.link_size_power
+        likeness = np.maximum(rivalry, _SAME_CENTRE / (1 - rivalry).clip(_TINY))
+        link = strongest / total * likeness * sizes**constants.link_size_power
         as_whole = np.log(constants.most_link / link.clip(_TINY))
 
         # The less of a usual row its centre explains, the larger the knots that chance makes. The cut of a small set

@@ -57,7 +57,8 @@ def without(units: Tensor, groups: np.ndarray, gone: list[int]) -> np.ndarray:
     """The rows of the groups that are `gone` go to the nearest of the others."""
     kept, is_moved = np.setdiff1d(groups, gone), np.isin(groups, gone)
     moved = groups.copy()
-    moved[is_moved] = kept[_nearest(units[is_moved], group_sums(units, groups)[kept])]
+    totals = group_sums(units, groups)[torch.from_numpy(kept)]
+    moved[is_moved] = kept[_nearest(units[torch.from_numpy(is_moved)], totals)]
     return renumbered(moved)
 
 

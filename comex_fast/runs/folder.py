@@ -21,6 +21,7 @@ from comex_fast.files import check_replaceable, exclusively, read_json, remove_a
 from comex_fast.method.model import HEAD_PARTS, Model, ModelWithHeads, finished_model
 from comex_fast.presets import chosen_settings
 from comex_fast.runs.journal import Journal
+from comex_fast.runs.layer_names import under_names
 from comex_fast.runs.ledger import Ledger
 from comex_fast.runs.manifest import Manifest
 from comex_fast.runs.old_settings import upgraded, upgraded_checkpoint
@@ -243,7 +244,8 @@ def _read_own(path: Path, build: Callable[[dict[str, Tensor]], Stored]) -> Store
 
 
 def _load_weights(model: Model, path: Path, names: Iterable[str], passed_over: tuple[str, ...] = ()) -> None:
-    stored, own = read_tensors(path, passed_over), model.state_dict()
+    own = model.state_dict()
+    stored = under_names(read_tensors(path, passed_over), own)
     for name in sorted({*names, *stored}):
         if name not in stored or name not in own or stored[name].shape != own[name].shape:
             raise InputError(f"{path} is from a run with other classes or another model: they differ in {name}")

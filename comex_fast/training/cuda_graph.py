@@ -71,8 +71,11 @@ class Graphed:
             # In the default mode, any CUDA call from DALI's threads or NCCL's watchdog would spoil it too.
             with torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
                 update(self.inputs)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            # torch 2.11 leaves the generator as if it were still capturing, and every later draw would fail.
+            generator = torch.cuda.default_generators[self.stream.device_index]
+            generator.graphsafe_set_state(generator.clone_state())
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
             raise TrainingError(f"the step cannot be captured as a CUDA graph; use --no-cuda-graph. {error}") from error
         return graph

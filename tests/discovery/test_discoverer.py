@@ -92,6 +92,15 @@ def test_a_pile_of_overlapping_known_classes_has_no_new_one(seed):
     assert Discoverer().fit(features, np.where(np.arange(len(truth)) % 10, -1, truth)).num_novel_classes_ == 0
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_tight_class_that_varies_along_few_axes_stays_whole(seed):
+    rng, truth = np.random.default_rng(seed), np.repeat(range(5), [24, 24, 70, 30, 15])
+    features = rng.standard_normal((5, 16))[truth]
+    features[:, :3] += 0.01 * rng.standard_normal((len(truth), 3))
+    y = np.where((truth < 2) & (np.arange(len(truth)) % 3 > 0), truth, -1)
+    assert Discoverer().fit_predict(features, y).tolist() == truth.tolist()
+
+
 def test_clutter_is_set_aside_and_scores_low():
     features, y, truth = pile([40, 40, 60, 50], [20, 20])
     clutter, strangers = np.random.default_rng(5).normal(size=(2, 30, 64))

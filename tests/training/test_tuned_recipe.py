@@ -93,7 +93,8 @@ def test_the_last_block_alone_changes_and_the_run_answers_with_it(settings, albu
     changed, labels = changed_weights(tmp_path, dinov2), labels_of(tmp_path)
     assert changed and all("layer.1." in name or "layernorm" in name for name in changed)
     assert metrics["method"] == settings.get("method", "simgcd") and metrics["unlabelled"]["all"] > 50
-    assert [answer.label for answer in comex_fast.load(tmp_path).predict(list(labels))] == list(labels.values())
+    answers = comex_fast.load(tmp_path).predict(list(labels))
+    assert [answer.label for answer in answers] == [label.removeprefix("'") for label in labels.values()]
 
 
 def test_another_kind_of_encoder_is_refused_by_name(album, tmp_path):
