@@ -22,8 +22,8 @@ class Dissolver:
     given: np.ndarray
     constants: Constants
 
-    def dissolve(self, groups: np.ndarray, fewest: int, most: float) -> np.ndarray:
-        """Weak groups go, smallest first, down to `fewest`. Then the weakest go while there are more than `most`."""
+    def dissolve(self, groups: np.ndarray, fewest: int) -> np.ndarray:
+        """Weak groups go, smallest first. Unless `fewest` is 0, exactly so many stay, and so others may go too."""
         classes = int(self.given.max()) + 1
         while (count := int(groups.max()) + 1) > max(fewest, classes, 1):
             strengths, partners = self.strengths(groups)
@@ -31,7 +31,7 @@ class Dissolver:
             weak = by_size[strengths[by_size] < 0]
             if len(weak):
                 gone = _independent(weak, partners)[: count - fewest]
-            elif count > most:
+            elif fewest:
                 gone = [classes + int(strengths[classes:].argmin())]
             else:
                 break

@@ -85,7 +85,7 @@ def settle(
 ) -> np.ndarray:
     """From the communities to the classes."""
     fewest = 0 if count is None else int(given.max()) + 1 + count
-    groups = Dissolver(units, graph, given, constants).dissolve(groups, fewest, math.inf if count is None else fewest)
+    groups = Dissolver(units, graph, given, constants).dissolve(groups, fewest)
     return refined(units, given, groups, constants.label_weight, _LAST_ROUNDS, fewest)
 
 
