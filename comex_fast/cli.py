@@ -16,7 +16,7 @@ from PIL import Image
 from tyro.conf import Positional
 
 from comex_fast import api, limits, official_cli
-from comex_fast.config import LOCATIONS, NAMES, Config, Execution, flag
+from comex_fast.config import LOCATIONS, MODULE, NAMES, Config, Execution, flag
 from comex_fast.errors import InputError, Stopped, TrainingError
 from comex_fast.evaluation.metrics_text import results_table
 from comex_fast.files import check_replaceable
@@ -351,6 +351,14 @@ def _defaults(arguments: list[str]) -> tuple[Config, list[str]]:
     from comex_fast.runs.folder import config_of, read_description
 
     description = read_description(stored.config / "config.json" if stored.config.is_dir() else stored.config)
+    has_module = description["settings"]["encoder"].startswith(MODULE) and not any(
+        word.partition("=")[0] == "--encoder" for word in arguments
+    )
+    if code := [name for name in ("extra_loss", "targets") if description.get(name)] + ["encoder"] * has_module:
+        raise InputError(
+            f"--config {stored.config} is of a run that was given its own {' and '.join(code)} from Python, and code "
+            "is not stored. Repeat it with comex_fast.train"
+        )
     places = {
         name: description["settings"].get(name) for name in (*LOCATIONS, "encoder", "encoder_revision", "pretrained")
     }

@@ -138,7 +138,9 @@ class Architecture:
     """The encoder and the experts."""
 
     encoder: str = "resnet18"
-    """resnet18, poolnet, smallnet, slimnet or convnet; or a pretrained torchvision/, timm/ or Hugging Face name."""
+    """resnet18, deepnet, smallnet or convnet; or a pretrained torchvision/, timm/ or Hugging Face name."""
+    width: int = 64
+    """The channels of deepnet's first convolution. Its last has four times as many."""
     encoder_revision: str | None = None
     """The commit of an encoder on the Hugging Face hub. None: the newest, which the run then records."""
     frozen_views: int = 0
@@ -180,14 +182,18 @@ class Objective:
     """Mixed targets are raised to 1 / sharp."""
     reg_weight: float = 1.0
     target_epochs: int = 0
-    """If not 0, train on targets that are balanced over the whole novel set, and renew them every so many epochs.
+    """If not 0, train on targets from clusters of the whole novel set, and renew them every so many epochs.
     An epoch is then a pass over the novel set."""
+    equal_classes: bool = False
+    """The novel classes are known to be of one size. Without this, stored targets find their sizes."""
     halved_rounds: int = 0
     """Each of the last so many rounds of stored targets trains at half the rate of the round before it."""
     head_epochs: int = 0
     """If not 0, the stored targets are renewed at the end, and the novel experts alone train so long on them."""
     label_smoothing: float = 0.0
     """In pretraining, and with --target-epochs in discovery."""
+    entropy_weight: float = 2.0
+    """How strongly SimGCD keeps a batch's mean prediction even."""
     graph_start: bool = False
     """Start the novel prototypes from a spectral clustering of the features, replacing any that --pretrained gave."""
     survey: bool = False
@@ -211,6 +217,9 @@ class Schedule:
     """Batches, epochs and the optimiser."""
 
     seed: int = 0
+    budget: float | Literal["auto"] | None = None
+    """PFLOP for --recipe fast. From it and the images follow the image size, the width, the batch and the epochs.
+    auto is in proportion to the images, and about 1 for CIFAR."""
     pretrain_epochs: int = 200
     epochs: int = 200
     """Epochs of discovery."""
@@ -219,6 +228,8 @@ class Schedule:
     """Images in a step, over all GPUs together."""
     base_share: float | None = None
     """Share of base rows in a batch, with an epoch as one pass over them. None: in proportion to the two sets."""
+    as_simgcd: bool = False
+    """As in SimGCD's code, an epoch has a row for each image, no bias decays, and tuning leaves the last norm fixed."""
     base_lr: float = 0.2
     min_lr: float = 0.001
     encoder_lr_scale: float = 1.0
@@ -310,14 +321,19 @@ class Config:
 
     def with_settings(self, **settings: Any) -> "Config":
         """A copy with these settings changed. Another preset, recipe or method brings its defaults for the others."""
-        if any(settings[name] != getattr(self, name) for name in settings.keys() & NAMES):
+        asks_method = "method" in settings.keys() - self.chosen  # Asking for it makes its heads answer.
+        if asks_method or any(settings[name] != getattr(self, name) for name in settings.keys() & NAMES):
             from comex_fast.presets import planned_again  # It imports this module.
 
             return planned_again(self, **settings)
         counts_base = "num_base_classes" in settings and not settings.get("base_classes", self.data.base_classes)
         if "num_novel_classes" in settings or (counts_base and settings["num_base_classes"] is not None):
             settings.setdefault("all_classes", False)
-        return self.with_defaults(**settings).marking(self.chosen | settings.keys())
+        changed = self.with_defaults(**settings).marking(self.chosen | settings.keys())
+        is_large = isinstance(changed.preprocessing.image_size, int) and not changed.preprocessing.is_small
+        if is_large and settings.keys() & {"image_size", "treat_as_large"}:  # Only resident images shift and rotate.
+            return changed.with_defaults(**dict.fromkeys({"pad_prob", "rotate"} - changed.chosen, 0.0))
+        return changed
 
     def with_defaults(self, **settings: Any) -> Self:
         """A copy with these values, which do not count as chosen. Lists become tuples, so values from JSON work."""

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from comex_fast.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _MARK = "\ufeff"
+_STAMP = re.compile("version([0-9a-f]{8})")
 Row = tuple[int, list[str]]
 Column = tuple[str, ...]
 """A column's own heading, and any others that it may have."""
@@ -28,10 +30,11 @@ class Sheet:
     has_mark: bool
     """Whether it begins with a byte order mark, by which Excel knows UTF-8."""
     delimiter: str
-    width: int
+    header: tuple[int, int, list[str]]
+    """Its first and last line number, and its cells."""
     places: list[int]
     rows: list[tuple[int, int, list[str]]]
-    """The first and last line number, and all cells, of each row below the header."""
+    """The same for each row below it."""
 
     @classmethod
     def read(cls, path: Path, *columns: Column) -> Self:
@@ -48,25 +51,47 @@ class Sheet:
     def _of(cls, path: Path, text: str, columns: tuple[Column, ...]) -> Self:
         lines = io.StringIO(text.removeprefix(_MARK), newline="").readlines()
         start, delimiter = _find_header(path, lines, columns)
-        (_, _, headings), *below = _rows(path, lines, start, delimiter)
-        header, rows = [_heading(cell) for cell in headings], []
+        top, *below = _rows(path, lines, start, delimiter)
+        header, rows = [_heading(cell) for cell in top[2]], []
         places = [_place(path, header, column) for column in columns]
         for first, last, cells in below:
             cells += [""] * (len(header) - len(cells))
-            if any(cells[len(header) :]):
+            if all(_heading(cells[place]) == header[place] for place in places):  # Joined files repeat their header.
+                continue
+            if any(cells[len(header) :]) or any(cells[place] for place in _stamps(header)):
                 raise InputError(
-                    f"{path}, line {first} has more cells than the header; put a name that holds a delimiter in quotes"
+                    f"{path}, line {first} has more cells than the header has columns. Put a name that holds a "
+                    "delimiter in quotes, and give notes a column of their own"
                 )
-            if list(map(_heading, cells)) != header:  # Joined files repeat their header.
-                rows.append((first, last, cells))
-        return cls(lines, text.startswith(_MARK), delimiter, len(header), places, rows)
+            rows.append((first, last, cells))
+        return cls(lines, text.startswith(_MARK), delimiter, top, places, rows)
+
+    @property
+    def stamps(self) -> dict[int, int]:
+        """By its place, the number in a heading that `stamp_heading` gave. Such a heading has no cells below it."""
+        return _stamps(list(map(_heading, self.header[2])))
+
+    @property
+    def stamp(self) -> int | None:
+        return next(iter(self.stamps.values()), None)
+
+    def table(self) -> list[Row]:
+        """Each row's line number and its cells in the columns that were asked for, unless all of those are blank."""
+        rows = ((line, [cells[place] for place in self.places]) for line, _, cells in self.rows)
+        return [(line, cells) for line, cells in rows if any(cells)]
 
 
 def read_table(path: Path, *columns: Column) -> list[Row]:
-    """Each row's line number and its cells in `columns`, unless all of those are blank."""
-    sheet = Sheet.read(path, *columns)
-    rows = ((line, [cells[place] for place in sheet.places]) for line, _, cells in sheet.rows)
-    return [(line, cells) for line, cells in rows if any(cells)]
+    return Sheet.read(path, *columns).table()
+
+
+def stamp_heading(stamp: int) -> str:
+    return f"version {stamp:08x}"
+
+
+def _stamps(header: list[str]) -> dict[int, int]:
+    matches = enumerate(map(_STAMP.fullmatch, header))
+    return {place: int(match[1], 16) for place, match in matches if match}
 
 
 def same_name(name: str) -> str:

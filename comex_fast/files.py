@@ -1,11 +1,13 @@
 """Writing files so that a crash or a full disk never leaves half of one, and a user's own file is never replaced."""
 
+import filecmp
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -14,7 +16,9 @@ import filelock
 
 from comex_fast.errors import InputError
 
+logger = logging.getLogger(__name__)
 PARTIAL_SUFFIX = ".partial"
+_QUIET_SECONDS = 3
 
 
 @contextmanager
@@ -39,6 +43,23 @@ def keep_mode(old: Path, new: Path) -> None:
         shutil.copymode(old, new)
 
 
+def remove_if_spare(file: Path, others: Iterable[Path]) -> bool:
+    """Delete the file if one of the `others` is another real file with its content now. A link holds no content.
+
+    Every file that may be a user's only copy is deleted through here.
+    """
+    filecmp.clear_cache()
+    for other in others:
+        with suppress(OSError):  # What cannot be read is no copy.
+            if other.is_file() and not other.samefile(file) and filecmp.cmp(other, file, shallow=False):
+                break
+    else:
+        if not file.is_symlink():
+            return False
+    file.unlink()
+    return True
+
+
 def remove_abandoned(folder: Path) -> None:
     """Delete what `replacing` was writing there when its process was killed. Hold the folder's lock."""
     for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
@@ -52,9 +73,33 @@ def exclusively(lock: Path, refusal: str) -> Iterator[None]:
     try:
         held = filelock.FileLock(lock).acquire(blocking=False)
     except filelock.Timeout:
-        raise InputError(refusal) from None
+        raise InputError(f"{refusal}. {_if_stale(lock)}") from None
+    except OSError as error:
+        raise OSError(error.errno, f"cannot lock {lock}: {error.strerror}") from error
     with held:
         yield
+
+
+class Turns:
+    """A lock that waits, and says so if that takes long. A thread that holds it may take it again."""
+
+    def __init__(self, lock: Path) -> None:
+        self.path, self.lock = lock, filelock.FileLock(lock, is_singleton=True)
+
+    def __enter__(self) -> None:
+        try:
+            self.lock.acquire(_QUIET_SECONDS)
+        except filelock.Timeout:
+            logger.warning("Waiting for another process to release its lock. %s", _if_stale(self.path))
+            self.lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.lock.release()
+
+
+def _if_stale(lock: Path) -> str:
+    """On a share without `flock`, a lock is only a file, and outlives a process that was killed on another node."""
+    return f"If that process has ended, delete {lock}"
 
 
 def read_json(path: Path) -> Any:

@@ -10,11 +10,11 @@ from comex_fast.errors import InputError
 
 MAX_CLASSES = 100_000
 MAX_QUEUE_SIZE = 1_000_000
-MAX_IMAGE_SIZE = 2048
+MIN_IMAGE_SIZE, MAX_IMAGE_SIZE = 4, 2048
 MAX_PIXELS = 400_000_000
 """A larger picture is skipped by its header. This is twice the largest phone sensor."""
 
-FROM_SCRATCH_NAMES = ("resnet18", "poolnet", "smallnet", "slimnet", "convnet")
+FROM_SCRATCH_NAMES = ("resnet18", "deepnet", "poolnet", "smallnet", "slimnet", "convnet")
 _TINY = 1e-9
 _RANGES: dict[tuple[float, float], str] = {
     (0, 1): "pad_prob flip_prob jitter_prob grey_prob blur_prob solarise_prob equalise_prob small_probs "
@@ -23,11 +23,13 @@ _RANGES: dict[tuple[float, float], str] = {
     (_TINY, 1): "centre_crop min_area pretrain_min_area small_area base_share labelled_share",
     (0, math.inf): "pad rotate jitter noise reg_weight batch_expert_weight pretrain_epochs "
     "epochs warmup_epochs min_lr pretrain_weight_decay weight_decay cache_gb checkpoint_minutes "
-    "target_epochs head_epochs",
+    "target_epochs head_epochs entropy_weight",
     (_TINY, math.inf): "std temperature sinkhorn_epsilon sharp base_lr muon_lr encoder_lr_scale token_gb "
     "discovery_muon_share",
     (1, math.inf): "train_per_class test_per_class log_every tune_blocks",
     (1, 65_536): "hidden_dim proj_dim",
+    (1, 2048): "width",
+    (_TINY, 100_000): "budget",
     (1, 1000): "num_heads overcluster_factor sinkhorn_iters workers prefetch",
     (0, 1000): "small_crops frozen_views token_views halved_rounds",
     (1, 2): "views",
@@ -36,7 +38,7 @@ _RANGES: dict[tuple[float, float], str] = {
     (0, 2**32 - 1): "seed",
     (0, MAX_QUEUE_SIZE): "queue_size",
     (1, MAX_CLASSES): "num_base_classes num_novel_classes",
-    (4, MAX_IMAGE_SIZE): "image_size small_size start_size",
+    (MIN_IMAGE_SIZE, MAX_IMAGE_SIZE): "image_size small_size start_size",
 }
 
 
@@ -46,7 +48,7 @@ def check(config: Config) -> None:
     for (low, high), names in _RANGES.items():
         for name in names.split():
             values = settings[name] if isinstance(settings[name], tuple) else (settings[name],)
-            if name == "num_novel_classes" and values == ("auto",):
+            if name in ("num_novel_classes", "budget") and values == ("auto",):
                 continue
             if not all(value is None or _is_between(value, low, high) for value in values):
                 floor = "above 0" if low == _TINY else f"at least {low:,}"
@@ -73,8 +75,12 @@ def check(config: Config) -> None:
             data.base_classes and data.num_base_classes not in (None, len(data.base_classes))
         ),
         "--views 1 needs --target-epochs": augmentation.views == 1 and not objective.target_epochs,
-        "--target-epochs needs an encoder that trains, and equal classes, so neither --frozen-views nor --survey": (
-            objective.target_epochs and (not config.trains_on_images or config.surveys)
+        "--target-epochs needs an encoder that trains, so no --frozen-views or --token-views": (
+            objective.target_epochs and not config.trains_on_images
+        ),
+        "--budget needs --recipe fast": config.schedule.budget is not None and config.recipe != "fast",
+        "--budget plans rounds of stored targets, so --target-epochs 0 needs --budget None": (
+            config.schedule.budget is not None and not objective.target_epochs
         ),
         "--tune-blocks and --encoder-lr-scale need an encoder that trains; add --recipe last-blocks": (
             architecture.frozen_views and (architecture.tune_blocks or config.schedule.encoder_lr_scale != 1)

@@ -65,7 +65,12 @@ def parse(command: str, arguments: list[str]) -> tuple[Config, Path]:
         "wandb": f"{flags.entity or ''}/{flags.project or 'NCD'}" if wants_wandb else None,
     }
     presets = {"CIFAR10": "cifar10", "CIFAR100": "cifar100-20", "ImageNet": f"imagenet-{flags.imagenet_split.lower()}"}
-    return preset(presets[flags.dataset], **settings), Path(flags.checkpoint_dir, f"{name}.cp")
+    config = preset(presets[flags.dataset], **settings, compile=flags.compile, cuda_graph=flags.cuda_graph)
+    # Only a flag that was typed is worth a warning if it has no effect.
+    typed = {word.partition("=")[0].removeprefix("--") for word in arguments}
+    untyped = {setting for flag, (setting, _) in (_SHARED | _OWN[command]).items() if flag not in typed}
+    untyped |= {"download"} - typed
+    return config.marking(config.chosen - untyped), Path(flags.checkpoint_dir, f"{name}.cp")
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
@@ -79,6 +84,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
         parser.add_argument(f"--{flag}", type=type(value), default=value, help=f"only {value}")
     for flag in ("download", "offline", "batch_head", "batch_head_multi_novel"):
         parser.add_argument(f"--{flag}", action="store_true")
+    for flag in ("compile", "cuda-graph"):
+        parser.add_argument(f"--{flag}", action=argparse.BooleanOptionalAction, default=True, help="as in train")
     for flag in ("pretrained", "project", "entity"):
         parser.add_argument(f"--{flag}")
     parser.add_argument("--dataset", choices=["CIFAR10", "CIFAR100", "ImageNet"], default="CIFAR100")

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from comex_fast.config import LARGE_VIEWS, NAMES, Config, Objective
+from comex_fast.config import NAMES, Config
 from comex_fast.errors import InputError
 
 Settings = dict[str, Any]
 
-_CIFAR10: Settings = {"dataset": "cifar10", "mean": (0.491, 0.482, 0.447), "std": (0.202, 0.199, 0.201)}
-_CIFAR100: Settings = {"dataset": "cifar100", "mean": (0.507, 0.487, 0.441), "std": (0.267, 0.256, 0.276)}
-_IMAGENET: Settings = {
+_BENCHMARK: Settings = {"equal_classes": True}
+_CIFAR10 = _BENCHMARK | {"dataset": "cifar10", "mean": (0.491, 0.482, 0.447), "std": (0.202, 0.199, 0.201)}
+_CIFAR100 = _BENCHMARK | {"dataset": "cifar100", "mean": (0.507, 0.487, 0.441), "std": (0.267, 0.256, 0.276)}
+_IMAGENET = _BENCHMARK | {
     "dataset": "imagenet",
     "num_base_classes": 882,
     "num_novel_classes": 30,
@@ -43,6 +44,7 @@ _TINY_IMAGENET: Settings = {
     "image_size": 64,
     "centre_crop": 1.0,
 }
+_MINI_IMAGENET: Settings = {"dataset": "folders", "num_base_classes": 70, "num_novel_classes": 30, "image_size": 80}
 
 # Each is a change from the defaults in `config`, which are the paper's CIFAR recipe.
 PRESETS: dict[str, Settings] = {
@@ -105,6 +107,7 @@ PRESETS: dict[str, Settings] = {
     "imagenet-c": _IMAGENET | {"imagenet_split": "c"},
     "imagenet-mini": _IMAGENET | _MINIATURE,
     "tiny-imagenet": _IMAGENET | _TINY_IMAGENET,
+    "mini-imagenet": _IMAGENET | _MINI_IMAGENET,
 }
 
 
@@ -125,31 +128,16 @@ _BEST_FROZEN |= {"hidden_dim": 512, "proj_dim": 128, "epochs": 10}
 _FINE_TUNE = _BEST_FROZEN | {"frozen_views": 0, "whiten": False}
 _FINE_TUNE |= {"batch_size": 64, "base_lr": 0.05, "encoder_lr_scale": 0.002}
 _TUNED = _BEST_FROZEN | {"frozen_views": 0, "token_views": 2, "compile": True, "method": "simgcd", "survey": True}
-_TUNED |= {"pretrain_epochs": 0, "epochs": 80, "batch_size": 128, "base_share": 0.5, "warmup_share": 0.02}
-_TUNED |= {"base_lr": 0.1, "min_lr": 1e-4, "weight_decay": 5e-5}
+_TUNED |= {"pretrain_epochs": 0, "epochs": 40, "batch_size": 128, "base_share": 0.5, "warmup_share": 0.02}
+_TUNED |= {"base_lr": 0.1, "min_lr": 1e-4, "weight_decay": 5e-5, "as_simgcd": True}
 _IMAGENETS = ["imagenet-a", "imagenet-b", "imagenet-c"]
-_CIFAR100S = ["cifar100-20", "cifar100-50", "cifar100-70"]
-# docs/fast.md says what each of these is worth.
-_FAST = _BEST | {"optimiser": "muon", "warmup_share": 0.1}
-_FAST |= {"batch_size": 256, "base_lr": 0.05, "min_lr": 0.001, "pretrain_weight_decay": 5e-4, "weight_decay": 5e-4}
-_FEW_CLASSES = _BEST | {"optimiser": "muon", "warmup_share": 0.1, "whiten_patches": True, "min_area": 0.6}
-_FEW_CLASSES |= {"hidden_dim": 256, "proj_dim": 128, "base_lr": 0.05, "min_lr": 0.0025, "weight_decay": 5e-4}
-_FAST_SMALL = _FEW_CLASSES | {"encoder": "slimnet", "batch_size": 128, "pretrain_epochs": 4, "epochs": 18}
-_FAST |= {"target_epochs": 3, "views": 1, "queue_size": 0, "label_smoothing": 0.2, "base_share": 0.375}
-_FAST |= {"num_heads": 1, "overcluster_factor": 10, "hidden_dim": 512, "proj_dim": 128, "head_epochs": 10}
-_FAST |= {"pretrain_min_area": 0.6, "min_area": 0.35, "cutout": 0.3, "pad_prob": 0.0, "blur_prob": 0.0}
-_FAST |= {"discovery_muon_share": 0.3, "halved_rounds": 2}
-_FAST_CIFAR = _FAST | {"pretrain_epochs": 16, "epochs": 18}
-_FAST_CIFAR |= {"encoder": "poolnet", "pretrain_min_area": 1.0, "pad": 3, "pad_prob": 0.5}
-# Five classes are learnt sooner than fifty, and bear a higher rate.
-_FAST_CIFAR10 = _FAST_CIFAR | {"pretrain_epochs": 6, "epochs": 15, "discovery_muon_share": 0.6}
-# Compiling would take a CPU longer than it saves in so short a run.
-_FAST_MINIATURE = _FEW_CLASSES | {"encoder": "slimnet", "image_size": 48, "treat_as_large": False, "compile": False}
-_FAST_MINIATURE |= {"min_area": 0.5, "blur_prob": 0.0, "pretrain_min_area": 0.6, "pretrain_epochs": 5, "epochs": 3}
-_FAST_TINY_IMAGENET = _FAST | {"encoder": "poolnet", "image_size": 48, "start_size": 32}
-_FAST_TINY_IMAGENET |= {"pretrain_epochs": 4, "epochs": 5}
-# 882 classes need the paper's encoder.
-_FAST_IMAGENET = _FAST | {"start_size": 128, "pretrain_epochs": 6, "epochs": 9}
+# `fast_recipe` adds the settings that follow from the task.
+_FAST = _BEST | {"budget": "auto", "encoder": "deepnet", "image_size": 32, "centre_crop": 1.0, "treat_as_large": False}
+_FAST |= {"optimiser": "muon", "warmup_share": 0.1, "discovery_muon_share": 0.3, "base_lr": 0.05, "min_lr": 0.001}
+_FAST |= {"pretrain_weight_decay": 5e-4, "weight_decay": 5e-4, "label_smoothing": 0.2, "base_share": 0.375}
+_FAST |= {"target_epochs": 3, "halved_rounds": 2, "head_epochs": 10, "views": 1, "queue_size": 0}
+_FAST |= {"num_heads": 1, "overcluster_factor": 10, "hidden_dim": 512, "proj_dim": 128}
+_FAST |= {"min_area": 0.35, "cutout": 0.3, "pad_prob": 0.0, "blur_prob": 0.0}
 
 # What each recipe changes, for the presets that have it.
 RECIPES: dict[str, dict[str, Settings]] = {
@@ -163,28 +151,24 @@ RECIPES: dict[str, dict[str, Settings]] = {
         "cifar100-70": _UNO_V2_CIFAR,
     }
     | dict.fromkeys(_IMAGENETS, _UNO_V2_IMAGENET),
-    "fast": {"small": _FAST_SMALL, "cifar10": _FAST_CIFAR10}
-    | {"imagenet-mini": _FAST_MINIATURE, "tiny-imagenet": _FAST_TINY_IMAGENET}
-    | dict.fromkeys(_CIFAR100S, _FAST_CIFAR)
-    | dict.fromkeys(_IMAGENETS, _FAST_IMAGENET),
+    "fast": {name: _FAST for name in PRESETS if name not in ("digits", "frozen")},
     "tuned": {"frozen": _TUNED},
     "last-blocks": {"frozen": _FINE_TUNE | {"tune_blocks": 2, "encoder_lr_scale": 0.01}},
     "fine-tune": {"frozen": _FINE_TUNE},
 }
-_BATCH_TARGETS: Settings = {"target_epochs": 0, "views": LARGE_VIEWS, "queue_size": Objective.queue_size}
 # What `labelled` changes in any preset.
 _PHOTOS: Settings = {"num_base_classes": None, "num_novel_classes": "auto", "survey": True}
 METHODS: dict[str, Settings] = {"comex": {}, "uno": {"batch_experts": False, "queue_size": 0}}
-METHODS["simgcd"] = METHODS["uno"] | {"num_heads": 1}
+METHODS["simgcd"] = METHODS["uno"] | {"num_heads": 1, "as_simgcd": True}
 
 
 def preset(name: str | None = None, *, recipe: str | None = None, method: str | None = None, **settings: Any) -> Config:
     """A preset's configuration, with any settings changed: `preset("cifar10", data_dir="data", epochs=20)`.
 
-    Without a name it is frozen for `labelled` photos, small for a `data_dir`, and else digits.
+    Without a name it is small for a `data_dir` or the fast recipe, frozen for `labelled` photos, and else digits.
     """
     has_photos = bool(settings.get("labelled") or settings.get("unlabelled"))
-    name = name or ("frozen" if has_photos else "small" if settings.get("data_dir") else "digits")
+    name = name or ("small" if settings.get("data_dir") or recipe == "fast" else "frozen" if has_photos else "digits")
     if name not in PRESETS:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
     asked = {title for title, value in (("recipe", recipe), ("method", method)) if value}
@@ -197,20 +181,19 @@ def preset(name: str | None = None, *, recipe: str | None = None, method: str | 
         raise InputError(f"there is no --method {method}; choose from {', '.join(METHODS)}")
 
     defaults = PRESETS[name] | RECIPES[recipe][name] | METHODS[method] | {"all_classes": True}
+    if method == "simgcd" and defaults.get("dataset") == "cifar100":
+        defaults["entropy_weight"] = 4.0  # As its authors have it.
     if has_photos:
         defaults |= _PHOTOS
     if has_photos and defaults.get("frozen_views"):
         defaults["frozen_views"] = 1  # Encoding is most of such a run's time, and further views gain it little.
     is_mixed = name == "frozen" and (settings.get("labelled_share", 1) != 1 or recipe == "tuned")
-    if (has_photos or is_mixed) and "method" not in asked:
+    if (has_photos or is_mixed) and "method" not in asked and recipe != "fast":
         defaults["labels_from"] = "survey"
     if names := settings.get("base_classes"):
         defaults["num_base_classes"] = len(names)
     names = {"preset": name, "recipe": recipe, "method": method}
-    config = Config().with_defaults(**defaults | names).marking(asked).with_settings(**settings)
-    if config.surveys and defaults.get("target_epochs"):  # Stored targets need equal classes.
-        config = config.with_defaults(**{name: own for name, own in _BATCH_TARGETS.items() if name not in settings})
-    return config
+    return Config().with_defaults(**defaults | names).marking(asked).with_settings(**settings)
 
 
 def _own_method(name: str, recipe: str) -> str:

@@ -132,7 +132,8 @@ def album_config(root, encoder, out, **settings):
 
 def read_rows(path):
     with path.open(encoding="utf-8") as file:
-        return list(csv.DictReader(file))
+        rows = csv.DictReader(file)
+        return [{name: cell for name, cell in row.items() if not name.startswith("version ")} for row in rows]
 
 
 def assert_same_weights(first_run, second_run, tolerance=0.0):
@@ -159,7 +160,10 @@ def thawed(name, target, run="run"):
     if run != "run":
         shutil.rmtree(root / "run")
         (root / run).rename(root / "run")
-    was, now = {"reviewed": "/photos/", "unfinished-fast": "/photos/fast/"}[name], f"{root}/"
+    for archive in root.glob("*.tar.xz"):
+        shutil.unpack_archive(archive, root, filter="data")
+    places = {"reviewed": "/photos/", "unfinished-fast": "/photos/fast/", "unfinished-stored": "/photos/stored/"}
+    was, now = places[name], f"{root}/"
     for file in (root / "run").iterdir():
         if file.suffix in (".json", ".csv"):
             file.write_bytes(file.read_bytes().replace(was.encode(), now.encode()))
@@ -180,6 +184,14 @@ def more_photos(folder, first_seed, **counts):
         picture = Image.blend(Image.new("RGB", (24, 24), colour), photo(seed, (24, 24)), 0.25)
         picture.save(folder / colour / f"{seed}.png")
     return folder
+
+
+def contents_in(folder, without=None):
+    """Of the real files at any depth that are no tables. A link holds nothing."""
+    files = (
+        file for file in folder.rglob("[!.]*") if file.is_file() and not file.is_symlink() and file.suffix != ".csv"
+    )
+    return {file.read_bytes() for file in files if not (without and file.is_relative_to(without))}
 
 
 def command(*words):

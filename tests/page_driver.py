@@ -16,6 +16,18 @@ def serving(run):
         server.shutdown()
 
 
+@contextmanager
+def client_for(run):
+    """For the server's routes without a browser."""
+    server, address = start_server(run, 0)
+    client = server.app.test_client()
+    client.open = lambda path, **options: type(client).open(client, address + path, **options)
+    try:
+        yield client
+    finally:
+        server.server_close()
+
+
 class Tab:
     def __init__(self, browser, address):
         self.page, self.address, self.faults = browser.new_page(), address, []

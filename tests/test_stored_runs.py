@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 import comex_fast
 from comex_fast.cli import main
 from comex_fast.runs.folder import FORMAT, RunFolder
-from helpers import command, labels_of, photos_of, read_rows, thawed, tiny
+from helpers import assert_same_weights, command, labels_of, photos_of, read_rows, thawed, tiny
 
 STORED = Path(__file__).parent / "runs"
 
@@ -143,3 +143,34 @@ def test_a_run_opens_whichever_release_of_transformers_named_its_layers(album, t
     assert weights.keys() != load_file(run / "model.safetensors").keys()
     save_file(weights, run / "model.safetensors")
     assert comex_fast.load(run).predict(photos) == expected
+
+
+def test_an_unfinished_run_of_poolnet_resumes_from_its_pack_of_pixels(tmp_path):
+    root = thawed("unfinished-stored", tmp_path / "stored")
+    expected, begun = (
+        json.loads((root / "losses.json").read_text()),
+        RunFolder(root / "run").read_config(requested=True),
+    )
+    chosen = {name: begun.settings()[name] for name in begun.chosen}
+    comex_fast.train(comex_fast.preset("cifar100-50", recipe="fast", **chosen))
+    losses = [json.loads(line)["loss"] for line in (root / "run/log.jsonl").read_text().splitlines()]
+    assert len(losses) == len(expected) and losses[:11] == pytest.approx(expected[:11], rel=2e-3)  # Its first round.
+    assert comex_fast.load(root / "run").config.architecture.encoder == "poolnet"
+    with pytest.raises(comex_fast.InputError, match="has not trained on"):
+        comex_fast.evaluate(root / "run", on=STORED / "unfinished-fast/data/train")
+
+
+def test_a_pack_of_format_1_trains_as_its_folder_does(tmp_path):
+    for name, data in ("pack", "unfinished-stored/files.pack"), ("folder", "unfinished-fast/data"):
+        comex_fast.train(tiny(tmp_path / name, data_dir=STORED / data, num_base_classes=2, num_novel_classes=2))
+    assert_same_weights(tmp_path / "pack", tmp_path / "folder")
+
+
+def test_a_tuned_run_of_release_0_2_answers_and_resumes_as_it_did(tmp_path):
+    run = thawed("reviewed", tmp_path / "photos", "run-tuned") / "run"
+    labels = labels_of(run)
+    assert [answer.label for answer in comex_fast.load(run).predict(list(labels))] == list(labels.values())
+    (run / "model.safetensors").unlink()
+    begun = RunFolder(run).read_config(requested=True)
+    comex_fast.train(comex_fast.preset(recipe="tuned", **{name: begun.settings()[name] for name in begun.chosen}))
+    assert_trained_alike(run / "model.safetensors", STORED / "reviewed/run-tuned/model.safetensors")

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from comex_fast.data.decoding.pictures import read_picture, upright_rgb, why_unreadable
-from comex_fast.data.decoding.probing import Kind, digest_of, file_digest
+from comex_fast.data.decoding.probing import Kind, digest_of, holds
 from comex_fast.data.pack import Pack
 
 Fetch = Callable[[], Image.Image]
@@ -109,10 +109,7 @@ class Images:
 
     def has_changed(self, row: int) -> bool:
         """Whether its file is no longer the one that was indexed."""
-        try:
-            return self.is_file(row) and file_digest(self.paths[row]) != self.digests[row]
-        except OSError:
-            return True
+        return self.is_file(row) and not holds(self.paths[row], self.digests[row])
 
     def read(self, row: int, least: int | None = None) -> Image.Image:
         """In upright RGB, and reduced to a shorter side of no less than `least`."""

@@ -62,7 +62,24 @@ class Pack:
         self._bytes = np.memmap(path, np.uint8, "r", CONTENT_START, int(np.prod(shape))).view(np.ndarray)
         self.pixels = self._bytes.reshape(shape) if len(shape) == 4 else None
         """[n, S, S, 3], if it holds raw pixels. Call `check` on the rows that are taken from it."""
-        self._is_checked = np.zeros(len(self.records), bool)
+        self._is_checked, self._is_shrunk = np.zeros(len(self.records), bool), facts.get("shrunk")
+
+    @property
+    def side(self) -> int:
+        """The longest of its pictures' shorter sides. Packing their files with this `--size` gives the same bytes."""
+        return int(self.records["size"].min(1).max())
+
+    @property
+    def is_shrunk(self) -> bool:
+        """Whether its pictures are smaller than their files. Release 0.2 did not note that, so there it is inferred."""
+        if self._is_shrunk is not None or self.pixels is not None:
+            return self._is_shrunk != "no"
+        sizes = self.records["size"][self.records["size"].min(1) == self.side]
+        return 2 * len(sizes) > len(self.records) and len(np.unique(sizes, axis=0)) > 2
+
+    @property
+    def readable_names(self) -> set[str]:
+        return {self.names[row] for row in np.flatnonzero(self.records["kind"] != Kind.DAMAGED).tolist()}
 
     def contents(self, rows: np.ndarray) -> list[np.ndarray]:
         """These pictures' bytes, without a copy."""
@@ -91,11 +108,12 @@ def is_pack(path: Path) -> bool:
         return f'{{"__metadata__": {{"{_MARK}"'.encode() in file.read(64)
 
 
-def finish(file: IO[bytes], tables: Tables, side: int | None) -> None:
+def finish(file: IO[bytes], tables: Tables, side: int | None, is_shrunk: bool) -> None:
     """Add the tables after the pictures, at the file's position, and then the header. `side` is that of raw pixels."""
     length = file.tell() - CONTENT_START
     shapes = {"content": [length] if side is None else [length // (3 * side * side), side, side, 3]}
-    header: dict[str, object] = {"__metadata__": {_MARK: str(FORMAT), "checksum": tables.checksum()}}
+    facts = {_MARK: str(FORMAT), "checksum": tables.checksum(), "shrunk": "yes" if is_shrunk else "no"}
+    header: dict[str, object] = {"__metadata__": facts}
     start = 0
     for name, shape in (shapes | {name: [len(table)] for name, table in tables._asdict().items()}).items():
         end = start + int(np.prod(shape))

@@ -1,13 +1,18 @@
 """Turns files into what a pack holds of them. It runs in worker processes, and so imports no torch."""
 
 import io
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
+from comex_fast.data.batching.crops import centre_crops, pixel_boxes
 from comex_fast.data.decoding.pictures import Unreadable, least_side, read_picture, why_unreadable
 from comex_fast.data.decoding.probing import Kind, digest_of, probe
+from comex_fast.errors import InputError
 
 _JPEG_QUALITY = 90
 
@@ -22,7 +27,7 @@ class Packed(NamedTuple):
 def pack_files(paths: list[str], side: int | None, as_pixels: bool, most_pixels: int | None) -> list[Packed]:
     """`most_pixels` is the caller's limit for Pillow, which a new process does not inherit."""
     Image.MAX_IMAGE_PIXELS = most_pixels
-    return [_packed(path, side, as_pixels) for path in paths]
+    return [packed(path, side, as_pixels) for path in paths]
 
 
 def reason_for(path: str) -> str:
@@ -30,19 +35,31 @@ def reason_for(path: str) -> str:
     return why_unreadable(path).replace(path, Path(path).name)
 
 
-def _packed(path: str, side: int | None, as_pixels: bool) -> Packed:
-    try:
-        content, size, kind = _square(path, side) if as_pixels and side else _encoded(path, side)
-    except OSError:  # Raw pixels keep their rows evenly spaced.
-        content, size, kind = bytes(3 * side * side if as_pixels and side else 0), (0, 0), Kind.DAMAGED
+def packed(path: str, side: int | None, as_pixels: bool) -> Packed:
+    """A file that cannot be read counts as damaged only if it is there, and fails a second time."""
+    with suppress(OSError):
+        return _readable(path, side, as_pixels)
+    was_there = os.path.lexists(path)
+    with suppress(OSError):
+        return _readable(path, side, as_pixels)
+    if not (was_there and os.path.lexists(path)):
+        raise InputError(
+            f"{path} is listed but not there; is its drive away? Put it back, and the same command goes on"
+        )
+    content = bytes(3 * side * side if as_pixels and side else 0)  # Raw pixels keep their rows evenly spaced.
+    return Packed(content, digest_of(content), (0, 0), Kind.DAMAGED)
+
+
+def _readable(path: str, side: int | None, as_pixels: bool) -> Packed:
+    content, size, kind = _square(path, side) if as_pixels and side else _encoded(path, side)
     return Packed(content, digest_of(content), size, kind)
 
 
 def _square(path: str, side: int) -> tuple[bytes, tuple[int, int], Kind]:
     picture = read_picture(path, least_side(side))
-    short = min(picture.size)
-    left, top = (picture.width - short) // 2, (picture.height - short) // 2
-    square = picture.crop((left, top, left + short, top + short)).resize((side, side), Image.Resampling.BILINEAR)
+    size = np.array([picture.size])
+    ((box,),) = pixel_boxes(centre_crops(size, side, 1.0).boxes, size).tolist()
+    square = picture.crop(box).resize((side, side), Image.Resampling.BILINEAR)
     return square.tobytes(), square.size, Kind.UNUSUAL
 
 

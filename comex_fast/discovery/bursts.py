@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 
 from comex_fast.discovery.communities import FREE
 from comex_fast.discovery.groups import group_sums, renumbered
-from comex_fast.discovery.neighbours import nearest
+from comex_fast.discovery.neighbours import nearby
 
 _LONG = 8
 _LARGEST = 20
@@ -26,8 +26,6 @@ _LEAST_PER_CLASS = 10
 # A burst fits no class if its cosine is under this share of the usual one, or its distance so many times the usual one.
 _MISFIT_COSINE, _MISFIT_DISTANCE = 0.6, 4
 _ROUNDING = 1e-5
-# Bursts are sought among this many consecutive files at a time, so the time is linear.
-_BLOCK = 16_384
 
 
 def find_bursts(features: Tensor, given: np.ndarray, count: int | None) -> np.ndarray:
@@ -42,12 +40,11 @@ def find_bursts(features: Tensor, given: np.ndarray, count: int | None) -> np.nd
     units = normalize(units.sub_(units.mean(0)), dim=-1, out=units)
     reach = _REACH * _spread(units[is_labelled], given[is_labelled])
     firsts = alone.copy()
-    for start in range(0, len(units), _BLOCK):
-        for group in _isolated_groups(units[start : start + _BLOCK], reach):
-            rows = start + np.array(sorted(group))
-            if _spread(units[rows], np.zeros_like(rows)) < reach:
-                _, first, kind = np.unique(given[rows], return_index=True, return_inverse=True)
-                firsts[rows] = rows[first][kind]
+    for group in _isolated_groups(units, reach):
+        rows = np.array(sorted(group))
+        if _spread(units[rows], np.zeros_like(rows)) < reach:
+            _, first, kind = np.unique(given[rows], return_index=True, return_inverse=True)
+            firsts[rows] = rows[first][kind]
     if len(np.unique(firsts)) > (1 - _COMMON) * len(firsts):
         firsts = np.where(np.bincount(firsts)[firsts] >= _LONG, firsts, alone)
     if len(np.unique(firsts[~is_labelled])) < _LEAST_PER_CLASS * (count or 2):
@@ -91,7 +88,7 @@ def _isolated_groups(units: Tensor, reach: float) -> Iterator[set[int]]:
 
 def _links(units: Tensor, longest: float) -> Iterator[tuple[float, int, int]]:
     """Cosine distances up to `longest`, shortest first. Each row has enough of them to lead out of any burst."""
-    cosines, neighbours = nearest(units, 1 + _LARGEST)
+    cosines, neighbours = nearby(units, 1 + _LARGEST, searched=2)  # Near copies lie in the nearest cells.
     distances = (1 - cosines).clamp(min=_ROUNDING)
     rows, ranks = torch.nonzero((distances <= longest) & (neighbours != torch.arange(len(units))[:, None])).T
     links = zip(distances[rows, ranks].tolist(), rows.tolist(), neighbours[rows, ranks].tolist(), strict=True)

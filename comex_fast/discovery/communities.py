@@ -5,12 +5,12 @@ communities nor evens out their sizes. Here chance joins two nodes by the produc
 resolution r, a node's mass is its degree times the root of r over all degrees. Larger masses give smaller communities.
 """
 
-from collections import defaultdict, deque
-
 import numpy as np
 from scipy.sparse import csr_array as Graph
+from scipy.sparse import diags_array
 
 FREE = -1
+_BATCHES, _MOST_SWEEPS = 32, 100
 
 
 def communities(graph: Graph, given: np.ndarray, masses: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -38,23 +38,38 @@ def _optimise(graph: Graph, anchors: int, masses: np.ndarray, rng: np.random.Gen
 def _move_nodes(
     graph: Graph, start: np.ndarray, anchors: int, masses: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """Give each node its best neighbouring community, until none moves. The first `anchors` nodes stay put."""
-    groups, volumes = start.tolist(), np.bincount(start, masses).tolist()
-    waiting, is_waiting = deque((anchors + rng.permutation(len(groups) - anchors)).tolist()), [True] * len(groups)
-    while waiting:
-        node = waiting.popleft()
-        edges = slice(graph.indptr[node], graph.indptr[node + 1])
-        neighbours, own, mass = graph.indices[edges].tolist(), groups[node], float(masses[node])
-        links: dict[int, float] = defaultdict(float, {own: 1e-9})  # A tie keeps it where it is.
-        for neighbour, weight in zip(neighbours, graph.data[edges].tolist(), strict=True):
-            if neighbour != node:
-                links[groups[neighbour]] += weight
-        volumes[own] -= mass
-        _, best = max((link - mass * volumes[group], group) for group, link in links.items())
-        volumes[best] += mass
-        groups[node], is_waiting[node] = best, False
-        for neighbour in neighbours if best != own else ():
-            if not is_waiting[neighbour] and groups[neighbour] != best:
-                waiting.append(neighbour)
-                is_waiting[neighbour] = True
+    """Give each node its best neighbouring community, until none moves. The first `anchors` nodes stay put.
+
+    The nodes move in random batches. Few neighbours share one, so that is nearly as if they moved one at a time.
+    """
+    groups, volumes = start.copy(), np.bincount(start, masses)
+    graph, is_waiting = Graph(graph - diags_array(graph.diagonal())), np.ones(len(start), bool)
+    for _ in range(_MOST_SWEEPS):
+        if not len(waiting := anchors + rng.permutation(np.flatnonzero(is_waiting[anchors:]))):
+            break
+        for nodes in np.array_split(waiting, min(len(waiting), _BATCHES)):
+            edges, own, is_waiting[nodes] = graph[nodes], groups[nodes], False
+            best = _best_communities(edges, groups, own, masses[nodes], volumes)
+            np.add.at(volumes, own, -masses[nodes])
+            np.add.at(volumes, best, masses[nodes])
+            groups[nodes] = best
+            of_movers = np.repeat(best != own, np.diff(edges.indptr))
+            is_apart = groups[edges.indices] != np.repeat(best, np.diff(edges.indptr))
+            is_waiting[edges.indices[of_movers & is_apart]] = True
     return np.unique(groups, return_inverse=True)[1]
+
+
+def _best_communities(
+    edges: Graph, groups: np.ndarray, own: np.ndarray, masses: np.ndarray, volumes: np.ndarray
+) -> np.ndarray:
+    """For n nodes with these `edges` [n, N], their `own` communities and their `masses`."""
+    nodes = np.arange(len(own))
+    pairs = np.append(np.repeat(nodes, np.diff(edges.indptr)), nodes) * len(volumes) + np.append(
+        groups[edges.indices], own
+    )
+    pairs, places = np.unique(pairs, return_inverse=True)
+    links = np.bincount(places, np.append(edges.data, np.full(len(own), 1e-9)))  # A tie keeps a node where it is.
+    rows, offered = np.divmod(pairs, len(volumes))
+    gains = links - masses[rows] * (volumes[offered] - masses[rows] * (offered == own[rows]))
+    is_best = gains == np.maximum.reduceat(gains, rows.searchsorted(nodes))[rows]
+    return offered[is_best][rows[is_best].searchsorted(nodes)]

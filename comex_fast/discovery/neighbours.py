@@ -1,10 +1,11 @@
-"""Exact nearest neighbours by cosine."""
+"""Nearest neighbours by cosine."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 _CHUNK = 256
+_ROWS_IN_A_CELL, _FEWEST_CELLS, _CELL_ROUNDS = 500, 10, 3
 
 
 def nearest(units: Tensor, count: int, queries: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -20,10 +21,42 @@ def nearest(units: Tensor, count: int, queries: Tensor | None = None) -> tuple[T
     return cosines, neighbours
 
 
+def nearby(units: Tensor, count: int, searched: int = 6) -> tuple[Tensor, Tensor]:
+    """As `nearest`, in about linear time, and on the CPU. It is exact up to some thousand rows.
+
+    k-means cuts a larger set into cells, and each row looks only in the `searched` cells with the nearest centres.
+    """
+    if (cells := len(units) // _ROWS_IN_A_CELL) < _FEWEST_CELLS:
+        return nearest(units, count)
+    centres = units[:: len(units) // cells][:cells]
+    for _ in range(_CELL_ROUNDS):
+        centres = normalize(centres.index_add(0, (units @ centres.T).argmax(1), units), dim=-1)
+    chosen = (units @ centres.T).topk(searched).indices
+    cosines = torch.full((len(units), searched, count), -torch.inf)
+    neighbours = torch.zeros(cosines.shape, dtype=torch.long)
+    for cell in chosen[:, 0].unique():
+        members, (askers, ranks) = torch.where(chosen[:, 0] == cell)[0], torch.where(chosen == cell)
+        own, places = nearest(units[members], count, units[askers])
+        cosines[askers, ranks, : own.shape[1]], neighbours[askers, ranks, : own.shape[1]] = own, members[places]
+    cosines, best = cosines.flatten(1).topk(count)
+    neighbours = neighbours.flatten(1).gather(1, best)
+    if (lacking := cosines[:, -1].isinf()).any():  # Their cells are nearly empty.
+        cosines[lacking], neighbours[lacking] = nearest(units, count, units[lacking])
+    return cosines, neighbours
+
+
+def nearby_others(units: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `nearby`, without each row itself."""
+    return _without(torch.arange(len(units)), *nearby(units, 1 + count))
+
+
 def nearest_others(units: Tensor, count: int, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """As `nearest` without each row itself, for all rows or for these."""
     own = torch.arange(len(units)) if rows is None else rows
-    cosines, neighbours = nearest(units, 1 + count, None if rows is None else units[rows])
+    return _without(own, *nearest(units, 1 + count, None if rows is None else units[rows]))
+
+
+def _without(own: Tensor, cosines: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
     own_last = (neighbours == own[:, None]).to(torch.int8).argsort(dim=1, stable=True)  # A copy can come before it.
     return cosines.gather(1, own_last[:, :-1]), neighbours.gather(1, own_last[:, :-1])
 

@@ -4,11 +4,9 @@ import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import embedding_bag, normalize
 
 from comex_fast.discovery.communities import FREE
-
-_CHUNK = 1024
 
 
 def find_outliers(
@@ -27,8 +25,7 @@ def find_outliers(
 def _nearness(features: Tensor, neighbours: np.ndarray) -> np.ndarray:
     """The mean cosine with the neighbours, in the encoder's own space, where clutter stands out most."""
     units = normalize(features, dim=-1)
-    chunks = zip(units.split(_CHUNK), torch.from_numpy(neighbours).split(_CHUNK), strict=True)
-    return torch.cat([(units[near] @ own[..., None]).mean((1, 2)) for own, near in chunks]).numpy()
+    return (units * embedding_bag(torch.from_numpy(neighbours), units)).sum(1).numpy()
 
 
 def _relative(cosines: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from comex_fast.discovery.communities import FREE, Graph, communities
 from comex_fast.discovery.constants import Constants
 from comex_fast.discovery.dissolving import Dissolver
 from comex_fast.discovery.groups import group_sums, renumbered
-from comex_fast.discovery.neighbours import nearest_others
+from comex_fast.discovery.neighbours import nearby_others
 from comex_fast.discovery.outliers import find_outliers
 from comex_fast.discovery.refinement import fit_of, refined
 from comex_fast.discovery.space import Space
@@ -31,6 +31,14 @@ class Found(NamedTuple):
 @torch.autocast("cpu", enabled=False)
 def search(features: Tensor, given: np.ndarray, count: int | None, rng: np.random.Generator) -> Found:
     """features [N, D], and each row's class from 0 or FREE. Without a `count` of new classes, it is estimated."""
+    # The search draws random numbers and breaks ties by position, so it gets the rows in an order of their own.
+    contents = np.ascontiguousarray(features.numpy())
+    order = np.lexsort([given, contents.view(f"V{contents[0].nbytes}")[:, 0]])
+    labels, space = _search_in_order(features[order], given[order], count, rng)
+    return Found(labels[order.argsort()], space)
+
+
+def _search_in_order(features: Tensor, given: np.ndarray, count: int | None, rng: np.random.Generator) -> Found:
     bursts = find_bursts(features, given, count)
     found, cosines = _search_joined(features, given, bursts, count, rng)
     true_bursts = without_small_classes(bursts, given, cosines)
@@ -41,9 +49,8 @@ def _search_joined(
     features: Tensor, given: np.ndarray, bursts: np.ndarray, count: int | None, rng: np.random.Generator
 ) -> tuple[Found, np.ndarray]:
     """With each burst as one row. It also gives each burst's cosine with the rest of its group."""
-    if bursts.max() + 1 < len(bursts):
-        features = group_sums(normalize(features, dim=-1), bursts)
-        given = given[np.unique(bursts, return_index=True)[1]]
+    features = group_sums(normalize(features, dim=-1), bursts)
+    given = given[np.unique(bursts, return_index=True)[1]]
     space, constants = Space.fit(features, given, rng), Constants()
     units = space.place(features)
     graph, neighbours = neighbour_graph(units, constants)
@@ -61,7 +68,7 @@ def neighbour_graph(units: Tensor, constants: Constants) -> tuple[Graph, np.ndar
     target's own weighs less in proportion.
     """
     rows, wanted = len(units), max(2, round(len(units) ** constants.neighbours_power))
-    cosines, neighbours = (part.numpy() for part in nearest_others(units, wanted))
+    cosines, neighbours = (part.numpy() for part in nearby_others(units, wanted))
     count, distances = neighbours.shape[1], (1 - cosines).clip(1e-5)
     weights = (distances[neighbours, -1] / distances).clip(max=1) / np.arange(1, count + 1) ** 0.5
     edges = Graph((weights.ravel(), neighbours.ravel(), np.arange(rows + 1) * count), (rows, rows))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from comex_fast.config import Preprocessing
+from comex_fast.errors import InputError
 
 
 class Encoder(nn.Module):
@@ -65,8 +66,23 @@ class Encoder(nn.Module):
         large = [items for items in kinds.values() if 2 * sum(map(_size, items)) > _size(self.network)]
         return max(large, key=len, default=[])
 
+    def fitting_size(self) -> int:
+        """The side nearest to its own that whole patches cover. A transformer ignores whatever they leave over."""
+        size = self.preprocessing.image_size
+        first = next((layer for layer in self.network.modules() if isinstance(layer, nn.Conv2d)), None)
+        if first is None or first.kernel_size != first.stride or first.padding not in ((0, 0), "valid"):
+            return size
+        patch = first.stride[0]
+        return max(1, (size + patch // 2) // patch) * patch
+
     def channels_last(self) -> Self:
         return self.to(memory_format=torch.channels_last)
+
+
+def check_steady(features: Tensor, again: Tensor, name: str) -> None:
+    """For two passes over the same images, in evaluation mode."""
+    if not torch.allclose(features, again, rtol=1e-3, atol=1e-4, equal_nan=True):
+        raise InputError(f"cannot use {name}: it draws random numbers, so a picture has no one feature")
 
 
 def _size(layer: nn.Module) -> int:

@@ -1,13 +1,14 @@
 """The encoders that train from scratch."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 from torch import nn
 
-from comex_fast.config import Preprocessing
+from comex_fast.config import Architecture, Preprocessing
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.patch_whitening import PatchWhitening
-from comex_fast.encoders.poolnet import PoolNet
+from comex_fast.encoders.poolnet import Layer, PoolNet
 from comex_fast.encoders.resnet import ResNet18
 
 
@@ -16,9 +17,19 @@ def resnet18(preprocessing: Preprocessing) -> Encoder:
     return Encoder(ResNet18(preprocessing.is_small), 512, preprocessing)
 
 
+def deepnet(preprocessing: Preprocessing, width: int = Architecture.width) -> Encoder:
+    """The fast recipe's encoder. Its patches grow with the image, so that its first maps are about 32 cells wide."""
+    stride = max(1, round(preprocessing.image_size / 32))
+    layers = [Layer(width, pools=True), Layer(width)]
+    for channels in 2 * width, 4 * width:
+        layers += [Layer(channels, pools=True), Layer(channels), Layer(channels, has_shortcut=True)]
+    return Encoder(PoolNet(PatchWhitening(32 * stride, stride), layers, summarised=5), 4 * width, preprocessing)
+
+
 def poolnet(preprocessing: Preprocessing) -> Encoder:
-    """The fast recipe's encoder, which always whitens its patches."""
-    return Encoder(PoolNet(), PoolNet.dim, preprocessing)
+    """The encoder that the fast recipe's runs of release 0.2 hold."""
+    layers = Layer(128, pools=True), Layer(256), Layer(256, pools=True), Layer(384), Layer(384)
+    return Encoder(PoolNet(PatchWhitening(64), layers, summarised=4), 384, preprocessing)
 
 
 def smallnet(preprocessing: Preprocessing) -> Encoder:
@@ -27,7 +38,7 @@ def smallnet(preprocessing: Preprocessing) -> Encoder:
 
 
 def slimnet(preprocessing: Preprocessing) -> Encoder:
-    """`smallnet` with a third of the arithmetic, for a CPU without bf16."""
+    """`smallnet` with a third of the arithmetic, which the small fast runs of releases 0.1 and 0.2 hold."""
     return _strided((32, 32, 64, 64, 128, 256), preprocessing)
 
 
@@ -58,4 +69,6 @@ def _convolution(inputs: int, outputs: int, stride: int) -> nn.Module:
     )
 
 
-FROM_SCRATCH = {build.__name__: build for build in (resnet18, poolnet, smallnet, slimnet, convnet)}
+FROM_SCRATCH: dict[str, Callable[[Preprocessing], Encoder]] = {
+    build.__name__: build for build in (resnet18, deepnet, poolnet, smallnet, slimnet, convnet)
+}

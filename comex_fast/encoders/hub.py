@@ -13,7 +13,7 @@ import torchvision
 from torch import Tensor, nn
 
 from comex_fast.config import MODULE, Preprocessing
-from comex_fast.encoders.encoder import Encoder
+from comex_fast.encoders.encoder import Encoder, check_steady
 from comex_fast.encoders.from_scratch import FROM_SCRATCH
 from comex_fast.encoders.own_module import OwnEncoder
 from comex_fast.errors import InputError, import_extra, some_of
@@ -43,19 +43,23 @@ def build_encoder(
         )
     try:
         if folder.is_dir():
-            is_timm = "architecture" in json.loads((folder / "config.json").read_bytes())
+            is_timm = _is_timm(folder / "config.json")
             network, own = _timm(f"local-dir:{folder}", preprocessing) if is_timm else _transformers(str(folder))
         elif name.startswith("torchvision/"):
             network, own = _torchvision(name.removeprefix("torchvision/"))
         elif name.startswith("timm/"):
             repository = import_extra("timm", "encoders").get_pretrained_cfg(name.removeprefix("timm/"))
-            revision = _commit(repository.hf_hub_id, revision) if repository and repository.hf_hub_id else None
-            pinned = {"hf_hub_id": f"{repository.hf_hub_id}@{revision}"} if revision else {}
+            hub_id = repository and repository.hf_hub_id
+            revision = _settings_file(hub_id, revision).parent.name if hub_id else None
+            pinned = {"hf_hub_id": f"{hub_id}@{revision}"} if revision else {}
             network, own = _timm(name.removeprefix("timm/"), preprocessing, pinned)
         else:
             import_extra("transformers", "encoders")
-            revision = _commit(name, revision)
-            network, own = _transformers(name, revision)
+            settings = _settings_file(name, revision)
+            revision, is_timm = settings.parent.name, _is_timm(settings)
+            network, own = (
+                _timm(f"hf-hub:{name}@{revision}", preprocessing) if is_timm else _transformers(name, revision)
+            )
         dim = _feature_width(network.eval(), preprocessing.image_size, name)
     except InputError:
         raise
@@ -69,10 +73,14 @@ def build_encoder(
     return encoder
 
 
-def _commit(repository: str, revision: str | None) -> str:
+def _settings_file(repository: str, revision: str | None) -> Path:
     """The hub's cache keeps each file in a folder that is named after its commit."""
     hub = import_extra("huggingface_hub", "encoders")
-    return Path(hub.hf_hub_download(repository, "config.json", revision=revision)).parent.name
+    return Path(hub.hf_hub_download(repository, "config.json", revision=revision))
+
+
+def _is_timm(settings: Path) -> bool:
+    return "architecture" in json.loads(settings.read_bytes())
 
 
 @torch.no_grad()
@@ -86,17 +94,20 @@ def _feature_width(network: nn.Module, size: int, name: str) -> int:
         raise InputError(
             f"cannot use --encoder {name} at {size} px; try --image-size {own}. It says: {error}"
         ) from error
-    if not torch.allclose(features, network(images), rtol=1e-3, atol=1e-4):
-        raise InputError(f"cannot use --encoder {name}: it draws random numbers, so a picture has no one feature")
+    check_steady(features, network(images), f"--encoder {name}")
     _, dim = features.shape
     return dim
 
 
 def _torchvision(name: str) -> tuple[nn.Module, Any]:
+    if name.lower() not in torchvision.models.list_models(torchvision.models):
+        raise InputError(f"--encoder torchvision/{name} is none of torchvision's image classifiers, such as resnet50")
     weights = torchvision.models.get_model_weights(name).DEFAULT
     network = torchvision.models.get_model(name, weights=weights)
-    classifier = [name for name, module in network.named_modules() if isinstance(module, nn.Linear)][-1]
-    network.set_submodule(classifier, nn.Identity())
+    if linear := [name for name, module in network.named_modules() if isinstance(module, nn.Linear)]:
+        network.set_submodule(linear[-1], nn.Identity())
+    else:  # SqueezeNet classifies by a convolution, and then pools.
+        network.classifier = nn.AdaptiveAvgPool2d(1)
     transforms = weights.transforms()
     return network, (transforms.mean, transforms.std, transforms.interpolation.value)
 
@@ -125,6 +136,11 @@ def _transformers(name: str, revision: str | None = None) -> tuple[nn.Module, An
         options = {"config": settings, "dtype": torch.float32, "output_loading_info": True}
         model, loading = transformers.AutoModel.from_pretrained(name, **options, **safely)
     network = _Pooled(getattr(model, "vision_model", model), bool(getattr(processor, "do_flip_channel_order", False)))
+    if "spatial_shapes" in network.takes:
+        raise InputError(
+            f"--encoder {name} takes patches at each picture's own shape, as NaFlex models do, and comex-fast gives "
+            "square images. Choose a model of a fixed resolution"
+        )
     used = {id(parameter) for parameter in network.parameters() if parameter.requires_grad}
     if missing := [key for key, own in model.named_parameters() if id(own) in used and key in loading["missing_keys"]]:
         found = some_of(sorted(loading["unexpected_keys"]), 2) or "no others"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from comex_fast.config import Preprocessing
-from comex_fast.encoders.encoder import Encoder
+from comex_fast.encoders.encoder import Encoder, check_steady
 from comex_fast.errors import InputError
 
 
@@ -21,12 +21,13 @@ class OwnEncoder(Encoder):
         images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
         try:
             with borrowed(module), torch.no_grad():
-                features = module.eval()(images.to(_device_of(module)))
+                features, again = (module.eval()(images.to(_device_of(module))) for _ in range(2))
         except Exception as error:  # The caller's code may raise anything.
             raise InputError(f"the encoder fails on images {list(images.shape)}: {error}") from error
         if not (isinstance(features, Tensor) and features.ndim == 2 and len(features) == len(images)):
             found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise InputError(f"the encoder must turn images {list(images.shape)} into a tensor [2, D], not {found}")
+        check_steady(features, again, "the encoder")
         super().__init__(module, features.shape[1], preprocessing)
         # Its code can change while its weights do not. The rounding hides the order in which threads add.
         self.behaviour = features.cpu().bfloat16().float().numpy().tobytes()

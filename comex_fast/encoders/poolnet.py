@@ -1,6 +1,8 @@
-"""The fast recipe's encoder, after airbench (Jordan 2024): whitened patches, then few and wide convolutions."""
+"""Encoders after airbench (Jordan 2024): whitened patches, and then convolutions with max-pools between them."""
 
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,49 +11,57 @@ from torch.nn.functional import max_pool2d
 from comex_fast.encoders import winograd
 from comex_fast.encoders.patch_whitening import PatchWhitening
 
-_WIDTHS = (64, 128, 256, 256, 384, 384)
-_POOLED_AFTER = (0, 2)
-_SUMMARISED_LAYERS = 4
 _NORM_MOMENTUM = 0.2
+
+
+class Layer(NamedTuple):
+    """A 3 x 3 convolution, a batch norm and a ReLU."""
+
+    channels: int
+    pools: bool = False
+    """A max-pool comes before the norm."""
+    has_shortcut: bool = False
+    """The input of the layer before it is added to its output."""
 
 
 class PoolNet(nn.Module):
     """Images [N, 3, S, S] -> features [N, dim]."""
 
-    dim = _WIDTHS[-1]
-
-    def __init__(self) -> None:
+    def __init__(self, patches: PatchWhitening, layers: Sequence[Layer], summarised: int) -> None:
+        """`with_layers` gives the last `summarised` layers."""
         super().__init__()
-        self.patches = PatchWhitening(_WIDTHS[0])
-        self.convolutions = nn.ModuleList(nn.Conv2d(*pair, 3, padding=1, bias=False) for pair in pairwise(_WIDTHS))
-        self.norms = nn.ModuleList(nn.BatchNorm1d(width, momentum=_NORM_MOMENTUM) for width in _WIDTHS[1:])
+        self.patches, self.layers, self.summarised, self.dim = patches, tuple(layers), summarised, layers[-1].channels
+        widths = [len(patches.filters), *(layer.channels for layer in layers)]
+        self.convolutions = nn.ModuleList(nn.Conv2d(*pair, 3, padding=1, bias=False) for pair in pairwise(widths))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(width, momentum=_NORM_MOMENTUM) for width in widths[1:])
         # Pooled ReLUs all point one way. Uncentred, their cosines take a short run many epochs to pull apart.
         self.centring = nn.BatchNorm1d(self.dim, affine=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.centring(self.layer_means(images)[-1])
+        return self.centring(self._means(images, 1)[0])
 
     def with_layers(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The features, and the `layer_means` side by side."""
-        means = self.layer_means(images)
+        """The features, and side by side the last few layers' outputs, each averaged over its positions."""
+        means = self._means(images, self.summarised)
         return self.centring(means[-1]), torch.cat(means, 1)
 
-    def layer_means(self, images: Tensor) -> list[Tensor]:
-        """The last few layers' outputs, each averaged over its positions: [N, channels]."""
-        x, means = self.patches(images), []
+    def _means(self, images: Tensor, count: int) -> list[Tensor]:
+        """[N, channels] for each of the last `count` layers."""
+        x = self.patches(images)
         # The maps are [H, W, N, C] for Winograd's convolution, and else [N, H, W, C].
         is_winograd = winograd.suits(x)
-        maps, down = (x.permute(2, 3, 0, 1), 0) if is_winograd else (x.permute(0, 2, 3, 1), 1)
-        for index, (layer, norm) in enumerate(zip(self.convolutions, self.norms, strict=True)):
+        first, down = (x.permute(2, 3, 0, 1), 0) if is_winograd else (x.permute(0, 2, 3, 1), 1)
+        outputs = [first]
+        for layer, convolution, norm in zip(self.layers, self.convolutions, self.norms, strict=True):
             if is_winograd:
-                maps = winograd.convolve(maps.contiguous(), layer.weight)[0]
+                maps = winograd.convolve(outputs[-1].contiguous(), convolution.weight)[0]
             else:
-                maps = layer(maps.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-            if index in _POOLED_AFTER and maps.shape[down] > 1:
+                maps = convolution(outputs[-1].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            if layer.pools and maps.shape[down] > 1:
                 maps = _max_pooled(maps, down)
             maps = torch.relu(norm(maps.flatten(0, 2)).view(maps.shape))
-            means.append(maps.mean((down, down + 1)))
-        return means[-_SUMMARISED_LAYERS:]
+            outputs.append(maps + outputs[-2] if layer.has_shortcut else maps)
+        return [maps.mean((down, down + 1)) for maps in outputs[-count:]]
 
 
 def _max_pooled(maps: Tensor, down: int) -> Tensor:

@@ -34,13 +34,16 @@ class ResNet18(ResNet):
             x, shortcut = ops.norm_add_relu(convolve(block.conv2, x), shortcut, block.bn2)
         return self.avgpool(x).flatten(1)
 
-    def layer_means(self, images: Tensor) -> list[Tensor]:
-        """The last four blocks' outputs, each averaged over its positions: [N, channels]."""
+    def with_layers(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The features, and side by side the outputs of `layer3`'s blocks, each averaged over its positions.
+
+        `layer4` is shaped so much by the base classes that adding it makes the novel clusters worse.
+        """
         x, means = self.layer2(self.layer1(self.maxpool(self.relu(self.bn1(self.conv1(images)))))), []
-        for block in (*self.layer3, *self.layer4):
+        for block in self.layer3:
             x = block(x)
             means.append(x.mean((2, 3)))
-        return means
+        return self.avgpool(self.layer4(x)).flatten(1), torch.cat(means, 1)
 
 
 def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:

@@ -6,7 +6,9 @@ from comex_fast.tables import markdown_table
 
 PROTOCOLS = {
     "unseen": "unseen images",
+    "unseen_matched": "the same, with any names matched",
     "unlabelled": "unlabelled images",
+    "unlabelled_matched": "the same, with any names matched",
     "unlabelled_survey": "the survey alone",
     "unlabelled_seeded_kmeans": "seeded k-means, told the count",
     "unlabelled_kmeans": "k-means, told the count",
@@ -42,7 +44,8 @@ def results_rows(metrics: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     """A header, and a row for each figure that the labels allowed. Each says which images it covers, and how many."""
     rows = []
     for protocol, title in PROTOCOLS.items():
-        if protocol == "task_agnostic_uncalibrated" and metrics.get(protocol) == metrics.get("task_agnostic"):
+        plain = protocol.removesuffix("_uncalibrated").removesuffix("_matched")
+        if plain != protocol and metrics.get(protocol) == metrics.get(plain):
             continue
         for index, (name, value) in enumerate(shown_figures(metrics, protocol).items()):
             words, sets = (_PILE_SETS if protocol.startswith(("unlabelled", "unseen")) else _SETS)[name]

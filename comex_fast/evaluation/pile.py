@@ -1,11 +1,15 @@
 """The protocol of generalized category discovery, and its baseline, on a pile with known classes."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from scipy.sparse import csr_array
 from sklearn.metrics import euclidean_distances
 from sklearn.preprocessing import normalize
 
+from comex_fast.csv_input import same_name
 from comex_fast.discovery.matching import is_matched
+from comex_fast.inference.naming import is_cluster_name
 
 _KMEANS_STARTS = 3
 _KMEANS_ROUNDS = 50
@@ -14,18 +18,36 @@ _NOISE_LEVEL = 2.0
 
 
 def under_one_match(answers: np.ndarray, labels: np.ndarray, num_base: int) -> dict[str, float]:
-    """Percent right among all images, those of old classes and those of new ones. An answer of -1 is wrong."""
-    right, is_answered = np.zeros(len(labels), bool), answers >= 0
-    right[is_answered] = is_matched(answers[is_answered], labels[is_answered])
-    parts = {"all": right, "old": right[labels < num_base], "new": right[labels >= num_base]}
-    return {name: 100 * int(part.sum()) / len(part) for name, part in parts.items() if len(part)}
+    """The field's score, for which any answer may stand for any one class."""
+    return _percent_right(answers, labels, num_base, {})
+
+
+def under_own_names(
+    answers: np.ndarray, labels: np.ndarray, num_base: int, named: Mapping[int, int] = {}
+) -> dict[str, float]:
+    """A user's score. A known class's answer means that class, and so does one that is `named`. The rest is matched."""
+    return _percent_right(answers, labels, num_base, {**named} | {number: number for number in range(num_base)})
 
 
 def with_known_labels_fixed(answers: np.ndarray, labels: np.ndarray, num_base: int) -> float:
-    """Percent right where only the new clusters are matched, and only to new classes."""
-    is_new = (answers >= num_base) & (labels >= num_base)
-    right = ((answers == labels) & (labels < num_base)).sum() + is_matched(answers[is_new], labels[is_new]).sum()
-    return 100 * int(right) / len(labels)
+    """That score for all images."""
+    return under_own_names(answers, labels, num_base)["all"]
+
+
+def named_answers(answer_names: list[str], class_names: list[str]) -> dict[int, int]:
+    """For each answer that has a name, the class of that name, or a number that no class has."""
+    numbers = {same_name(name): number for number, name in enumerate(class_names)}
+    named = ((place, name) for place, name in enumerate(answer_names) if not is_cluster_name(name))
+    return {place: numbers.get(same_name(name), len(class_names)) for place, name in named}
+
+
+def _percent_right(answers: np.ndarray, labels: np.ndarray, num_base: int, fixed: dict[int, int]) -> dict[str, float]:
+    """Among all images, those of old classes and those of new ones. An answer of -1 is wrong."""
+    right = np.array([fixed.get(answer) for answer in answers.tolist()]) == labels
+    is_open = (answers >= 0) & ~np.isin(answers, list(fixed)) & ~np.isin(labels, list(fixed.values()))
+    right[is_open] = is_matched(answers[is_open], labels[is_open])
+    parts = {"all": right, "old": right[labels < num_base], "new": right[labels >= num_base]}
+    return {name: 100 * int(part.sum()) / len(part) for name, part in parts.items() if len(part)}
 
 
 def seeded_kmeans(base: np.ndarray, base_labels: np.ndarray, pile: np.ndarray, count: int, seed: int) -> np.ndarray:

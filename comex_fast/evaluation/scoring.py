@@ -8,10 +8,12 @@ from torch import Tensor
 
 from comex_fast.data.task import UNKNOWN
 from comex_fast.evaluation.metrics import Metrics, kmeans_clusters, matched, score
-from comex_fast.evaluation.pile import seeded_kmeans, under_one_match
+from comex_fast.evaluation.pile import named_answers, seeded_kmeans, under_one_match, under_own_names
 from comex_fast.evaluation.protocols import ProtocolAnswers
 from comex_fast.inference.predictor import Predictor
 from comex_fast.method.model import ModelWithHeads
+
+_CLUSTERINGS = {"kmeans", "before_discovery", "final_kmeans"}
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,16 @@ class Labelled:
 
 
 def score_run(
-    predictor: Predictor, pile: Labelled, on_pile: ProtocolAnswers, places: np.ndarray, test: Labelled
+    predictor: Predictor,
+    pile: Labelled,
+    on_pile: ProtocolAnswers,
+    places: np.ndarray,
+    test: Labelled,
+    novel_names: list[str],
 ) -> Metrics:
     """The chosen head is scored by what the predictor answers. The mean over heads ignores the user's merges.
 
-    `places` are the pile's assigned labels.
+    `places` are the pile's assigned labels, and `novel_names` those of its true new classes.
     """
     config, model, head, num_base = predictor.config, predictor.model, predictor.head, predictor.naming.num_base
     on_test = ProtocolAnswers.of(model, test.features, config)
@@ -43,8 +50,23 @@ def score_run(
         ]
         metrics["head_losses"] = model.head_losses.tolist()
     if (config.surveys or config.data.labelled) and (is_scored := pile.labels != UNKNOWN).any():
-        metrics["unlabelled"] = under_one_match(places[is_scored], pile.labels[is_scored], num_base)
+        scored, names = (places[is_scored], pile.labels[is_scored], num_base), predictor.naming.labels
+        true_names = names[:num_base] + novel_names
+        # The truth may have other words for the classes than the user has, and then those are matched.
+        named = {place: own for place, own in named_answers(names, true_names).items() if own < len(true_names)}
+        metrics["unlabelled"], metrics["unlabelled_matched"] = under_own_names(*scored, named), under_one_match(*scored)
     return metrics
+
+
+def without_novel_classes(metrics: Metrics) -> Metrics:
+    """For a run that has found none. Its one empty cluster would otherwise be matched with the largest true class."""
+
+    def zeroed(scores: Metrics) -> Metrics:
+        aware = {name: 0.0 if name.startswith("novel") else own for name, own in scores.get("task_aware", {}).items()}
+        return {name: own for name, own in scores.items() if name != "task_agnostic_official"} | {"task_aware": aware}
+
+    means = {"mean_over_heads": zeroed(metrics["mean_over_heads"])} if "mean_over_heads" in metrics else {}
+    return zeroed(metrics) | means | {name: {} for name in metrics.keys() & _CLUSTERINGS}
 
 
 def score_baselines(predictor: Predictor, base: Labelled, pile: Labelled, earlier: dict[str, np.ndarray]) -> Metrics:
@@ -76,7 +98,8 @@ def score_baselines(predictor: Predictor, base: Labelled, pile: Labelled, earlie
             "kmeans": kmeans_clusters(pile.features.numpy(), count, seed),
         }
         for name, clusters in others.items():
-            metrics[f"unlabelled_{name}"] = under_one_match(clusters[is_scored], pile.labels[is_scored], num_base)
+            scored = under_one_match if name == "kmeans" else under_own_names  # Plain k-means knows no class.
+            metrics[f"unlabelled_{name}"] = scored(clusters[is_scored], pile.labels[is_scored], num_base)
     return metrics
 
 

@@ -22,7 +22,7 @@ from comex_fast.machine.world import World
 
 logger = logging.getLogger(__name__)
 # Raise this when decoding, cropping or colouring changes what a view looks like.
-_VERSION = 2
+_VERSION = 3
 _PREPROCESSING = "image_size centre_crop interpolation mean std treat_as_large"
 _AUGMENTATION = (
     "min_area pad pad_prob rotate flip_prob jitter jitter_prob grey_prob blur_prob solarise_prob equalise_prob noise "

@@ -44,6 +44,8 @@ class FeatureStore:
 
     def read(self, encoder: int, view: int, images: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """The digest and the float32 feature of each of these images that has a sound record."""
+        if self.has_failed:  # Where it cannot be locked, each try would wait again.
+            return
         with self._tolerating_failure(), self._connected() as database:
             for start in range(0, len(images), _IMAGES_IN_A_QUERY):
                 wanted = images[start : start + _IMAGES_IN_A_QUERY].tolist()

@@ -70,7 +70,7 @@ class Classifier:
 
     def familiarity(self, pictures: Picture | Iterable[Picture]) -> list[float]:
         """For each picture, the share of new pictures of the run's classes that fit those worse than it does."""
-        scores = map(self.predictor.familiarity, self._batches(as_many(pictures)))
+        scores = map(self.predictor.familiarity, self.features(as_many(pictures)))
         return [score for batch in scores for score in batch.tolist()]
 
     def stream(
@@ -84,10 +84,11 @@ class Classifier:
     ) -> Iterator[list[Answer]]:
         check_thresholds(reject_below, reject_unfamiliar)
         check_count(k)
-        for features in self._batches(pictures):
+        for features in self.features(pictures):
             yield from self.predictor.ranked_answers(features, k, reject_below, reject_unfamiliar)
 
-    def _batches(self, pictures: Iterable[Picture]) -> Iterator[Tensor]:
+    def features(self, pictures: Iterable[Picture]) -> Iterator[Tensor]:
+        """The encoder's, a batch at a time."""
         reduced = map(self._reduced, pictures)
         while batch := list(islice(reduced, BATCH)):
             yield self._features(Images.holding(batch))

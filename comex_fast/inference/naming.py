@@ -1,5 +1,6 @@
 """What a run's classes are called. Clusters with one name are merged, with each other or with a base class."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,16 +8,20 @@ from itertools import compress
 from pathlib import Path
 from typing import Self
 
-from comex_fast.csv_input import one_spelling, read_table, same_name
+from comex_fast.csv_input import Sheet, one_spelling, same_name, stamp_heading
 from comex_fast.csv_output import write_csv
 from comex_fast.errors import InputError
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.pile import DISCARDED
-from comex_fast.runs.versions import Cells, Saved, cells_after, compare
+from comex_fast.runs.versions import Cells, Saved, cells_after, compare, stamp_of
 
 NAMES_COLUMNS = ("cluster",), ("name",)
 DISCARD = "(discard)"
 """As a label or a name, it takes photos out."""
+
+
+def is_cluster_name(label: str) -> bool:
+    return bool(re.fullmatch(r"novel-\d+", same_name(label)))
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,8 @@ class Classes:
     def read_names(self, path: Path, unless_listed: Mapping[int, str] = {}) -> Saved:
         """What the file calls each cluster that it names."""
         spellings, given, unlisted = {same_name(name): name for name in self.number_of}, Cells(), dict(unless_listed)
-        for line, (cluster, name) in read_table(path, *NAMES_COLUMNS):
+        sheet = Sheet.read(path, *NAMES_COLUMNS)
+        for line, (cluster, name) in sheet.table():
             where, number = f"{path}, line {line}", self.number_of.get(cluster.casefold(), -1)
             if number not in self.cluster_numbers:
                 first, last = self.own_names[len(self.base_names)], self.own_names[-1]
@@ -79,7 +85,7 @@ class Classes:
             if (other := given.get(self.number_of.get(name, -1), name)) != name:
                 cluster = self.own_names[number]
                 raise InputError(f"{path} merges {cluster} into {name}, which it renames; call both {other!r}")
-        return Saved(given, unlisted)
+        return Saved(given, unlisted, sheet.stamp)
 
     def names_in(self, run: RunFolder, trained: int) -> Saved:
         """A file without the row of a cluster that came after the `trained` ones is older than that cluster."""
@@ -99,7 +105,8 @@ class Classes:
 
     def write_blank_names(self, path: Path) -> None:
         if not path.exists():
-            write_csv(path, ["cluster", "name"], ([self.own_names[number], ""] for number in self.cluster_numbers))
+            header = ["cluster", "name", stamp_heading(stamp_of({}))]
+            write_csv(path, header, ([self.own_names[number], ""] for number in self.cluster_numbers))
 
     def check_renaming(self, run: RunFolder, new_names: list[str]) -> None:
         """Refuse new names for the base classes that would change what names.csv means."""

@@ -32,10 +32,7 @@ def with_new_photos(run: RunFolder, pile: Pile, places: Sequence[Path], device: 
     logger.info("%d photos are new; the run has the other %d, or copies of them", len(images), len(found) - len(images))
     if len(images):
         photos, unreadable = _encoded(run, config, images)
-        # A file that has changed since the run took it in is a new photo.
-        new_paths = set(map(os.path.realpath, photos.paths))
-        is_replaced = np.array([os.path.realpath(path) in new_paths for path in pile.paths]) & pile.is_free
-        pile, skipped = pile.take(~is_replaced) + photos, skipped | unreadable
+        pile, skipped = pile + photos, skipped | unreadable
     for path, reason in skipped.items():
         logger.warning("Skipping %s: %s", path, reason)
     if skipped:

@@ -16,6 +16,7 @@ from comex_fast.data.finding.index import index_folder
 from comex_fast.data.images import Images
 from comex_fast.errors import InputError, some_of
 from comex_fast.jobs.opening import stored_features, trained_model
+from comex_fast.jobs.planning import with_whole_patches
 from comex_fast.machine.process import Machine, seed_torch, using
 from comex_fast.machine.runtime import resolve
 from comex_fast.machine.world import World
@@ -31,11 +32,13 @@ def embed(pictures: Any, config: Config, module: nn.Module | None, run: RunFolde
     device = machine.runtime.device
     with using(device):
         seed_torch(config.schedule.seed, device)
-        encoder = (
-            trained_model(run, config, machine).encoder
-            if run
-            else encoder_for(config, module).channels_last().to(device)
-        )
+        if run:
+            encoder = trained_model(run, config, machine).encoder
+        else:
+            encoder = encoder_for(config, module)
+            if (fitting := with_whole_patches(config, encoder)) != config:
+                config, encoder = fitting, encoder_for(fitting, module)
+            encoder = encoder.channels_last().to(device)
         source = stored_features(images, encoder, config, machine)
         features = source.features(np.arange(len(images)))
     _refuse_unreadable(images, sorted(source.damaged))

@@ -7,7 +7,8 @@ from contextlib import closing
 
 from comex_fast.config import Config
 from comex_fast.errors import InputError
-from comex_fast.jobs.opening import announce, new_model, open_feed, read_task
+from comex_fast.jobs.opening import announce, open_feed, read_task
+from comex_fast.jobs.planning import planned_model
 from comex_fast.machine.memory import advising_on_memory
 from comex_fast.machine.process import started
 from comex_fast.machine.runtime import wait_for
@@ -29,8 +30,7 @@ def estimate(config: Config) -> str:
     with started(config.execution) as machine, advising_on_memory(config):
         task, _ = read_task(config, machine)
         announce(machine)
-        config, ranks = config.with_settings(num_base_classes=len(task.base_names)), machine.world.size
-        model = new_model(config, machine)
+        (config, model), ranks = planned_model(config, task, machine), machine.world.size
         assert isinstance(model, ModelWithHeads)
         phases = plan_pretraining(task, config, ranks), plan_discovery(task, config, ranks)
         kernels = choose_encoder_kernels(model, list(phases), config, machine)

@@ -23,7 +23,7 @@ from comex_fast.machine.process import Machine, started
 from comex_fast.review.reviewing import Review
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.manifest import Manifest
-from comex_fast.runs.resuming import check_settings
+from comex_fast.runs.resuming import as_planned, check_settings
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def score_again(
     """With `allow_changes`, photos may have been added, edited or removed since the run trained."""
     manifest, trained_names = read_manifest(run, requested, machine, given), run.read_description()["base_classes"]
     assert manifest is not None
-    task, truth = read_task(requested, machine, given, manifest.left_out)
+    task, truth = read_task(requested, machine, given, manifest.left_out, manifest.digests)
     task, truth = _in_class_order(task, truth, manifest.class_places(trained_names, task))
     announce(machine)
 
@@ -86,7 +86,8 @@ def score_again(
 def _as_resolved(run: RunFolder, requested: Config) -> Config:
     stored = run.read_config()
     (base, novel), revision = stored.data.classes, stored.architecture.encoder_revision
-    return requested.with_settings(num_base_classes=base, num_novel_classes=novel, encoder_revision=revision)
+    planned = as_planned(run, requested)
+    return planned.with_settings(num_base_classes=base, num_novel_classes=novel, encoder_revision=revision)
 
 
 def _places_away(stored: Config, settings: dict[str, Any]) -> list[str]:

@@ -13,6 +13,7 @@ from comex_fast.inference.onnx_file import onnx_file
 from comex_fast.method.model import ModelWithHeads, encoder_for
 from comex_fast.method.official_names import PRETRAINED_MODULES, official_state
 from comex_fast.runs.folder import RunFolder
+from comex_fast.runs.pretraining import SeenLabels
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ def export_official(path: str | Path, out: Path) -> None:
         if finished or name.startswith(PRETRAINED_MODULES)
     }
     with own_output(out), replacing(out) as file:
-        torch.save(state, file)
+        torch.save(SeenLabels.of_run(run).noted_in(state), file)
     logger.info("Wrote %d tensors to %s", len(state), out)
     if finished and (config.prediction.calibrate or config.architecture.whiten):
         logger.warning("That format has no place for this run's calibration or whitening, so they are left out")

@@ -75,7 +75,7 @@ def start_from_graph(trainer: Trainer, task: Task, found: Survey | None) -> None
     """With a survey, the heads that predict start from its clusters."""
     model, seed, novel = trainer.model, trainer.config.schedule.seed, task.novel
     experts = model.experts
-    if not (trainer.config.objective.graph_start or found) or len(novel) < 2 or trainer.config.method == "simgcd":
+    if not (trainer.config.objective.graph_start or found) or len(novel) < 2:
         return
     most = min(_MOST_GRAPH_IMAGES, _SURVEYED_PER_CLUSTER * experts.num_novel) if found else _MOST_GRAPH_IMAGES
     chosen = np.random.default_rng(seed).permutation(len(novel))[:most]

@@ -10,7 +10,8 @@ from PIL import Image
 
 from comex_fast.config import Config
 from comex_fast.csv_input import PATH_COLUMN, read_table
-from comex_fast.data.decoding.pictures import SMALLEST_SIDE, read_picture
+from comex_fast.data.decoding.pictures import SMALLEST_SIDE
+from comex_fast.data.decoding.probing import read_photo
 from comex_fast.data.file_names import pack_names, unpack_names
 from comex_fast.data.images import Images
 from comex_fast.data.task import UNKNOWN, Task, Truth
@@ -45,9 +46,14 @@ class Gathered:
     def reader(self) -> Callable[[str], Image.Image]:
         images = self.images
         row_of = {path: row for row, path in enumerate(images.paths)} if images else {}
-        return lambda path: (
-            images.read(row_of[path], SMALLEST_SIDE) if images and path in row_of else read_picture(path, SMALLEST_SIDE)
-        )
+        digest_of = dict(zip(self.pile.paths, self.pile.digests.tolist(), strict=True))
+
+        def read(path: str) -> Image.Image:
+            if images and path in row_of:
+                return images.read(row_of[path], SMALLEST_SIDE)
+            return read_photo(path, digest_of[path], SMALLEST_SIDE)
+
+        return read
 
 
 def gather(

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection
 from functools import partial
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -33,14 +34,19 @@ logger = logging.getLogger(__name__)
 
 
 def read_task(
-    config: Config, machine: Machine, given: PythonInputs = PythonInputs(), left_out: Collection[Named] = ()
+    config: Config,
+    machine: Machine,
+    given: PythonInputs = PythonInputs(),
+    left_out: Collection[Named] = (),
+    begun_with: np.ndarray | None = None,
 ) -> tuple[Task, Truth]:
+    """`begun_with` are the digests in the manifest of a run that has begun."""
     given.check_against(config)
     if config.data.truth == DATASET:  # It is only scored against, so it need not be given again.
         config = config.with_settings(truth=None)
     with machine.world.first_rank_first():
         if config.data.labelled:
-            task, truth = load_photos(config.data, config.cache_folder, given.datasets, left_out)
+            task, truth = load_photos(config.data, config.cache_folder, given.datasets, left_out, begun_with)
         else:
             task, truth = load_benchmark(config.data, config.cache_folder, left_out)
     # A file that was listed and then could not be opened may be on a card or a share that is away.
@@ -54,7 +60,8 @@ def read_manifest(run: RunFolder, config: Config, machine: Machine, given: Pytho
     has_begun, manifest = machine.world.gather((run.config.exists(), run.read_manifest()))[0]
     if manifest or not has_begun:
         return manifest
-    return recover_manifest(run, lambda left_out: read_task(config, machine, given, left_out)[0])
+    only_base = np.zeros(0, np.int64)  # The first release took no other class of --labelled.
+    return recover_manifest(run, lambda left_out: read_task(config, machine, given, left_out, only_base)[0])
 
 
 def new_model(config: Config, machine: Machine, module: nn.Module | None = None) -> Model:

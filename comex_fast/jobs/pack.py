@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import IO
 
@@ -12,15 +13,15 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from comex_fast import limits
 from comex_fast.data.decoding.probing import Kind, probe
 from comex_fast.data.file_names import pack_names
 from comex_fast.data.finding.index import NO_CLASS_FOLDER
-from comex_fast.data.finding.layouts import has_layout, read_layout
-from comex_fast.data.pack import CONTENT_START, LOOSE, RECORD, TEST, TRAIN, Tables, finish, is_pack
+from comex_fast.data.finding.layouts import read_layout
+from comex_fast.data.pack import CONTENT_START, LOOSE, RECORD, TEST, TRAIN, Tables, finish
 from comex_fast.data.packing import pack_files, reason_for
 from comex_fast.errors import InputError, some_of
 from comex_fast.files import PARTIAL_SUFFIX, exclusively, keep_mode
+from comex_fast.jobs.pack_checks import check_replaces_nothing, check_request, check_room, check_trainable
 from comex_fast.progress_bars import redraw_seconds
 
 _FILES_IN_A_TASK = 256
@@ -29,19 +30,22 @@ _BYTES_BETWEEN_SAVES = 1 << 24
 
 def pack(source: Path, target: Path, size: int | None, as_pixels: bool, workers: int | None = None) -> str:
     source, target = source.expanduser().absolute(), target.expanduser().resolve()
-    _check(source, target, size, workers)
+    check_request(source, target, size, workers)
     layout = read_layout(source)
     parts = {TRAIN: layout.train, TEST: layout.test}
     listed = [(part, name, files()) for part, listings in parts.items() for name, files in listings.items()]
     paths = [path for _, _, own in listed for path in own]
-    if not paths:
-        raise InputError(f"{source} holds no images")
+    names = [path[len(str(source)) + 1 :] for path in paths + layout.loose]
+    check_trainable(source, layout, listed)
+    check_replaces_nothing(target, names)
+    sizes = {probe(path)[:2] for path in paths[:: 1 + len(paths) // 200]} - {(0, 0)}
     if as_pixels and size is None:
-        size = _own_side(paths)
+        size = _own_side(sizes)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     unfinished, journal = (target.with_name(f".{target.name}{kind}{PARTIAL_SUFFIX}") for kind in ("", ".journal"))
     with exclusively(target.with_name(f".{target.name}.lock"), f"another process is writing {target}"):
+        check_room(paths, size, as_pixels, unfinished)
         done = _resumed(unfinished, journal, _plan(paths, size, as_pixels))
         with unfinished.open("r+b") as file, journal.open("ab") as log:
             _write_pictures(file, log, paths, done, size, as_pixels, workers or joblib.cpu_count())
@@ -49,16 +53,17 @@ def pack(source: Path, target: Path, size: int | None, as_pixels: bool, workers:
             damaged = [paths[row] for row in np.flatnonzero(records["kind"] == Kind.DAMAGED)]
             if len(damaged) == len(paths):
                 raise InputError(f"{source} holds no readable image. {damaged[0]}: {reason_for(damaged[0])}")
+            check_replaces_nothing(target, compress(names, records["kind"] != Kind.DAMAGED))
             loose = np.zeros(len(layout.loose), RECORD)
             loose["end"] = records["end"][-1]
             groups = [(part, name, len(own)) for part, name, own in listed] + [(LOOSE, "", len(loose))]
             tables = Tables(
                 np.concatenate([records, loose]).view(np.uint8),
-                pack_names([path[len(str(source)) + 1 :] for path in paths + layout.loose]),
+                pack_names(names),
                 np.frombuffer(json.dumps(groups).encode(), np.uint8),
                 pack_names([*map(reason_for, damaged), *[NO_CLASS_FOLDER] * len(loose)]),
             )
-            finish(file, tables, size if as_pixels else None)
+            finish(file, tables, size if as_pixels else None, bool(size and any(min(own) > size for own in sizes)))
             _flush(file)
         keep_mode(target, unfinished)
         unfinished.replace(target)
@@ -70,25 +75,11 @@ def pack(source: Path, target: Path, size: int | None, as_pixels: bool, workers:
     )
 
 
-def _check(source: Path, target: Path, size: int | None, workers: int | None) -> None:
-    if not has_layout(source):
-        raise InputError(f"{source} is not a folder with train/<class>/ in it")
-    if any(target.is_relative_to((source / part).resolve()) for part in ("train", "val", "test", "images")):
-        raise InputError(f"{target} would lie among the pictures; choose another place")
-    if target.exists() and not (target.is_file() and (is_pack(target) or not target.stat().st_size)):
-        raise InputError(f"{target} is there already and is no pack, so it is left as it is; choose another name")
-    if size is not None and not 4 <= size <= limits.MAX_IMAGE_SIZE:
-        raise InputError(f"--size must be from 4 to {limits.MAX_IMAGE_SIZE:,}, not {size}")
-    if workers is not None and workers < 1:
-        raise InputError(f"--workers must be at least 1, not {workers}")
-
-
-def _own_side(paths: list[str]) -> int:
+def _own_side(sizes: set[tuple[int, int]]) -> int:
     """The side that a sample of the pictures shares."""
-    sizes = {probe(path)[:2] for path in paths[:: 1 + len(paths) // 200]} - {(0, 0)}
     if len({side for size in sizes for side in size}) != 1:
         raise InputError("the pictures are not squares of one size, so --pixels needs a --size")
-    return sizes.pop()[0]
+    return min(sizes)[0]
 
 
 def _plan(paths: list[str], size: int | None, as_pixels: bool) -> bytes:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from comex_fast.errors import InputError
 from comex_fast.evaluation.metrics import Metrics
-from comex_fast.jobs.adding import readable_photos, with_new_photos
+from comex_fast.jobs.adding import with_new_photos
 from comex_fast.jobs.gathering import gather_stored
 from comex_fast.jobs.results import Progress, write_results
 from comex_fast.review.reviewing import Review
@@ -34,22 +34,6 @@ def refine(
         metrics = write_results(run, config, model, gather_stored(run, pile), progress)
     logger.info("%s is renewed, with %d new classes", run.assignments, metrics["novel_classes"])
     return metrics
-
-
-def locate(path: str | Path, folder: Path) -> int:
-    """Look in a folder for the photos that have moved, and return how many are there. It adds no other photo."""
-    run = RunFolder(path)
-    with run.locked():
-        earlier = run.read_pile()
-        assert earlier is not None
-        pile = earlier.found_among(readable_photos([folder.expanduser()], run.read_config())[0])
-        if not (found := sum(old != new for old, new in zip(earlier.paths, pile.paths, strict=True))):
-            raise InputError(f"none of the missing photos is in {folder}")
-        review = Review(run, pile)
-        with review.lock:
-            review.note_moves(earlier)
-            run.write_pile(pile)
-    return found
 
 
 def _with_pile(run: RunFolder) -> RunFolder:

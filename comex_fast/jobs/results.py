@@ -16,7 +16,7 @@ from comex_fast.discovery.separation import mean_average_precision
 from comex_fast.errors import InputError
 from comex_fast.evaluation.metrics import Metrics
 from comex_fast.evaluation.protocols import ProtocolAnswers
-from comex_fast.evaluation.scoring import Labelled, score_baselines, score_run
+from comex_fast.evaluation.scoring import Labelled, score_baselines, score_run, without_novel_classes
 from comex_fast.files import read_json, write_json
 from comex_fast.inference.naming import DISCARD, Classes, Naming
 from comex_fast.inference.predictor import Predictor, write_answers
@@ -54,7 +54,8 @@ def write_results(
     predictor = _classifier(run, config, model, pile, class_labels)
     listed = pile.take(pile.is_free & (pile.groups != DISCARDED))
     features, places = torch.from_numpy(listed.features), _places(predictor, listed)
-    confidences = np.where(listed.is_corrected | listed.is_copy, 1, predictor.confidences(features, places))
+    is_certain = listed.is_corrected | listed.is_copy
+    confidences = np.where(is_certain, 1, predictor.confidences(features, places))
 
     progress(0.7, "Saving")
     with keeping_edits(run.assignments):
@@ -89,6 +90,7 @@ def write_results(
             features=features,
             places=places,
             confidences=confidences,
+            is_certain=is_certain,
             head_clusters=on_pile.as_novel,
             known=base,
             truth=listed.truth,
@@ -148,7 +150,9 @@ def _metrics(
 ) -> Metrics:
     config, is_scored = predictor.config, ~listed.is_copy
     pile = Labelled(torch.from_numpy(listed.features), listed.truth).take(is_scored)
-    metrics = score_run(predictor, pile, on_pile.take(is_scored), places[is_scored], gathered.test)
+    metrics = score_run(
+        predictor, pile, on_pile.take(is_scored), places[is_scored], gathered.test, gathered.novel_names
+    )
     if gathered.manifest is not None:
         metrics |= score_baselines(predictor, base, pile, _earlier_clusterings(run, gathered, listed.take(is_scored)))
     else:
@@ -156,10 +160,13 @@ def _metrics(
             earlier = read_json(run.metrics)
             has_test = run.held_out.exists()
             metrics = earlier | {
-                name: metrics[name] for name in metrics if has_test or name == "unlabelled" or name not in earlier
+                name: metrics[name]
+                for name in metrics
+                if has_test or name.startswith("unlabelled") or name not in earlier
             }
     is_open = config.surveys or config.data.labelled
     found = len(np.unique(places[places >= predictor.naming.num_base])) if is_open else config.data.classes.novel
+    metrics = metrics if found else without_novel_classes(metrics)
     return metrics | {"novel_classes": found, **config.made_by, **run.ledger.as_metrics()}
 
 

@@ -41,7 +41,8 @@ def start_server(path: Path, port: int) -> "tuple[BaseWSGIServer, str]":
         raise InputError(f"--port must be from 0 to 65535, not {port}")
     from werkzeug.serving import make_server
 
-    from comex_fast.jobs.refine import locate, open_review, refine
+    from comex_fast.jobs.locating import locate
+    from comex_fast.jobs.refine import open_review, refine
     from comex_fast.review.server import create_app
 
     review, secret = open_review(path), secrets.token_urlsafe(24)

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from comex_fast.csv_output import write_csv
 from comex_fast.errors import InputError, some_of
 from comex_fast.files import check_replaceable, exclusively, is_as_written, own_output
 from comex_fast.inference.naming import DISCARD
+from comex_fast.jobs.locating import locate
 from comex_fast.jobs.sorted_folder import LONGEST_BYTES, Photo, SortedFolder
 from comex_fast.review.answer_files import PathIndex
 from comex_fast.review.reviewing import Review
@@ -48,10 +50,15 @@ def sort(path: str | Path, out: Path, link: bool = False) -> dict[str, int]:
         if not any(photo.fault is None for photo in photos) and not folder.own:
             raise InputError(f"none of the photos in {run.assignments} is there, such as {some_of(list(labels), 1)}")
         placed, unplaced = folder.arrange(photos)
+        if folder.moved_originals and run.pile.exists():
+            with suppress(InputError):  # The page and `refine --add` can find them later.
+                locate(run.path, out)
     skipped = (
         dict(cells for _, cells in read_table(run.skipped, PATH_COLUMN, ("reason",))) if run.skipped.exists() else {}
     )
-    _list_skipped(out / _SKIPPED, skipped | {str(photo.path): photo.fault for photo in unplaced}, run)
+    _list_skipped(
+        out / _SKIPPED, skipped | {str(photo.path): photo.fault or "its file has moved" for photo in unplaced}, run
+    )
 
     sizes = Counter(file.parent.name for file in placed)
     if others := [str(file) for file in sorted(out.glob("*/[!.]*")) if file not in placed]:
@@ -66,7 +73,7 @@ def _labels(run: RunFolder) -> tuple[dict[str, str], dict[str, int]]:
     if not run.pile.exists():
         return {path: label for path, label in rows}, {}  # noqa: C416 (the rows are lists)
     review = Review(run)
-    sorting, pile = review.sorting(), review.photos.pile
+    sorting, pile = review.sorting(strict=True), review.photos.pile
     if is_as_written(run.assignments):  # The run knows it all, and where any moved photo is now.
         labels, is_newer = {}, sorting.is_free
     else:

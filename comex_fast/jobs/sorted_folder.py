@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from comex_fast.data.decoding.probing import file_digest
-from comex_fast.files import PARTIAL_SUFFIX, remove_abandoned, replacing
+from comex_fast.data.decoding.probing import file_digest, holds
+from comex_fast.files import PARTIAL_SUFFIX, remove_abandoned, remove_if_spare, replacing
 from comex_fast.progress_bars import with_progress
 from comex_fast.runs.folder import RunFolder
 
@@ -30,9 +30,12 @@ class Photo(NamedTuple):
     @classmethod
     def at(cls, path: str, folder: str | None, stored_digest: int | None) -> Self:
         try:
-            return cls(Path(path), folder, file_digest(path), None)
+            digest = file_digest(path)
         except (OSError, ValueError) as error:
             return cls(Path(path), folder, stored_digest, getattr(error, "strerror", None) or str(error))
+        if stored_digest not in (None, digest):
+            return cls(Path(path), folder, stored_digest, "the file has other content now; `refine --add` takes it in")
+        return cls(Path(path), folder, digest, None)
 
 
 class Made(NamedTuple):
@@ -49,12 +52,17 @@ class SortedFolder:
         noted = {out / name: Made(*made) for name, *made in map(json.loads, lines)}
         self.own = {file: made for file, made in noted.items() if _is_as_made(file, made)}
         """The files that an earlier sorting made, and that nobody has changed."""
+        self.moved_originals = False
+        """Whether a file was moved that the run has as a photo's own, as it may once the first ones are gone."""
+        self._originals: set[Path] = set()
         self._numbers: dict[Path, Iterator[int]] = defaultdict(lambda: count(1))
         self._foreign: dict[Path, dict[Made, list[Path]]] = {}
 
     def arrange(self, photos: list[Photo]) -> tuple[set[Path], list[Photo]]:
         """Give each photo one file. Returns those files, and the photos that have none."""
         self._write_ledger()
+        copies = {file.resolve() for file, made in self.own.items() if not made.target}
+        self._originals = copies & {photo.path.resolve() for photo in photos if not photo.fault}
         spare: dict[tuple[Made | None, str | None], list[Path]] = defaultdict(list)
         for file, made in sorted(self.own.items(), key=lambda item: item[0], reverse=True):
             spare[made, file.parent.name].append(file)
@@ -79,29 +87,30 @@ class SortedFolder:
         return placed, unplaced
 
     def _form(self, photo: Photo) -> Made | None:
-        """What is to stand for it. Once its file is gone, a copy is better than the link that was asked for."""
+        """What is to stand for it. A link needs a file to lead to that is there, and that no sorting moves."""
         if photo.digest is None:
             return None
-        return Made(photo.digest, str(photo.path.resolve()) if self.link and not photo.fault else None)
+        original = photo.path.resolve() if self.link and not photo.fault else None
+        return Made(photo.digest, str(original) if original and original not in self._originals else None)
 
     def _without_surplus(self, spare: list[Path], photos: list[Photo], waiting: list[Photo]) -> dict[Made, list[Path]]:
         """Of the files in wrong places, those that can be moved. A copy is deleted only if its photo is still there."""
         needed = Counter(map(self._form, waiting))
-        present = {photo.digest for photo in photos if not photo.fault}
-        movable = defaultdict[Made, list[Path]](list)
+        holders, movable = defaultdict[int | None, list[Path]](list), defaultdict[Made, list[Path]](list)
+        for photo in photos:
+            holders[photo.digest].append(photo.path)
         for file in spare:
             made = self.own[file]
             if len(movable[made]) < needed[made]:
                 movable[made].append(file)
-            elif made.target or made.digest in present:
-                file.unlink()
+            elif (made.target or file.resolve() not in self._originals) and remove_if_spare(file, holders[made.digest]):
                 del self.own[file]
         return movable
 
     def _place(self, photo: Photo, movable: dict[Made, list[Path]]) -> Path | None:
         assert photo.folder
         folder, made = self.out / photo.folder, self._form(photo)
-        if made is None or (photo.fault and not movable.get(made)):
+        if made is None or not (movable.get(made) or (not photo.fault and photo.path.exists())):
             return None
         folder.mkdir(parents=True, exist_ok=True)
         if (equal := self._others_in(folder).get(made)) and not movable.get(made):
@@ -111,6 +120,7 @@ class SortedFolder:
             ledger.write(self._line(target, made))
         if movable.get(made):
             del self.own[source := movable[made].pop()]
+            self.moved_originals |= source.resolve() in self._originals
             source.rename(target)
         elif made.target:
             target.symlink_to(made.target)
@@ -150,9 +160,7 @@ def _target(file: Path) -> str | None:
 
 def _is_as_made(file: Path, made: Made) -> bool:
     with suppress(OSError):
-        return _target(file) == made.target and bool(
-            made.target or (file.is_file() and file_digest(str(file)) == made.digest)
-        )
+        return _target(file) == made.target and bool(made.target or (file.is_file() and holds(str(file), made.digest)))
     return False
 
 

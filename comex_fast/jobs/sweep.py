@@ -29,7 +29,7 @@ Settings = dict[str, Any]
 # Variants that differ only in these share their pretraining.
 _DISCOVERY_ONLY = {*vars(Objective()), *vars(Prediction())} - {"temperature", "label_smoothing"} | {
     *("method", "epochs", "weight_decay", "base_share", "hidden_dim", "proj_dim"),
-    *("num_heads", "overcluster_factor", "class_experts", "batch_experts"),
+    *("num_heads", "overcluster_factor", "as_simgcd", "class_experts", "batch_experts"),
 }
 # The rows of the paper's ablation, by the parts that each keeps.
 ABLATION = (
@@ -78,7 +78,7 @@ def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretr
         for seed in seeds
     }
     # A mistake in the last run should not wait for the first to finish.
-    _check_effects(chosen, [runs[variant.name, seeds[0]][-1] for variant in chosen])
+    _check_effects(config, chosen, [runs[variant.name, seeds[0]][-1] for variant in chosen])
     check_summary_place(folder)
     for stages in runs.values():
         for stage in stages:
@@ -92,9 +92,9 @@ def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretr
         logger.info("Run %d of %d: %s, seed %d", number, len(runs), *key)
         for stage in pretraining:
             if not RunFolder(stage.run_folder).pretrained.exists():
-                train(stage, only_pretrain=True)
+                train(stage, only_pretrain=True, warns=False)
         run = RunFolder(discovery.run_folder)
-        metrics[key] = read_json(run.metrics) if run.metrics.exists() else train(discovery)
+        metrics[key] = read_json(run.metrics) if run.metrics.exists() else train(discovery, warns=False)
     rows = [
         Row(
             variant.name,
@@ -108,12 +108,14 @@ def sweep(config: Config, seeds: Sequence[int], chosen: Sequence[Variant], pretr
     return write_summary(rows, folder)
 
 
-def _check_effects(chosen: Sequence[Variant], configs: list[Config]) -> None:
+def _check_effects(asked: Config, chosen: Sequence[Variant], configs: list[Config]) -> None:
     """Rows that differ in a setting with no effect would pass for a finding."""
-    for name in {name for variant in chosen for name in variant.settings}:
-        causes = [unused_settings(config).get(name) for config in configs]
-        if all(causes):
-            raise InputError(f"a sweep over it would give equal rows: {causes[0]}")
+    varied, unused = {name for variant in chosen for name in variant.settings}, list(map(unused_settings, configs))
+    for name in sorted(varied | asked.chosen):
+        if all(name in own for own in unused):
+            if name in varied:
+                raise InputError(f"a sweep over it would give equal rows: {unused[0][name]}")
+            logger.warning("%s", unused[0][name])
 
 
 def _check_images(config: Config) -> None:
@@ -124,7 +126,7 @@ def _check_images(config: Config) -> None:
     with started(config.execution) as machine:
         manifest = read_manifest(run, config, machine, PythonInputs())
         assert manifest is not None
-        task, _ = read_task(config, machine, left_out=manifest.left_out)
+        task, _ = read_task(config, machine, left_out=manifest.left_out, begun_with=manifest.digests)
     run.check_images(manifest, Manifest.of(task), in_order=False)
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from comex_fast.config import Config
-from comex_fast.data.task import Task
+from comex_fast.data.images import Named
+from comex_fast.data.task import Task, Truth
 from comex_fast.discovery.survey import Survey
 from comex_fast.encoders.last_block import LastBlock
 from comex_fast.errors import InputError, import_extra
@@ -19,8 +20,10 @@ from comex_fast.jobs.evaluate import score_again
 from comex_fast.jobs.gathering import gather
 from comex_fast.jobs.guard import tuning_helps
 from comex_fast.jobs.opening import announce, new_model, open_feed, read_manifest, read_task
+from comex_fast.jobs.planning import planned_model
 from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.jobs.results import write_results
+from comex_fast.jobs.trained_images import packing_of
 from comex_fast.limits import FROM_SCRATCH_NAMES
 from comex_fast.machine.memory import advising_on_memory
 from comex_fast.machine.process import Machine, started
@@ -28,7 +31,8 @@ from comex_fast.machine.runtime import unusable_card
 from comex_fast.method.model import Model, ModelWithHeads
 from comex_fast.runs.folder import RunFolder, read_survey, write_survey, write_tensors
 from comex_fast.runs.manifest import Manifest
-from comex_fast.runs.resuming import as_begun, check_settings
+from comex_fast.runs.pretraining import SeenLabels, check_pretraining
+from comex_fast.runs.resuming import as_begun, as_planned, check_settings
 from comex_fast.training.feeds import Feed
 from comex_fast.training.kernel_choice import KernelChoice, choose_encoder_kernels, choose_objective_kernels
 from comex_fast.training.phases import Phase, plan_discovery, plan_pretraining
@@ -62,14 +66,18 @@ class _Job:
                 replaced_kernels=kernels.replaced_anywhere,
                 kernel_milliseconds=kernels.milliseconds,
                 **self.given.fingerprints(),
+                packing=packing_of(self.task.images.pack),
                 base_classes=self.task.base_names,
                 data_fingerprint=self.task.fingerprint(),
             )
 
 
-def train(requested: Config, given: PythonInputs = PythonInputs(), *, only_pretrain: bool = False) -> Metrics:
+def train(
+    requested: Config, given: PythonInputs = PythonInputs(), *, only_pretrain: bool = False, warns: bool = True
+) -> Metrics:
+    """`warns` names the settings that have no effect."""
     run = RunFolder(requested.run_folder)
-    unused, requested = unused_settings(requested), as_begun(run, requested)
+    unused, requested = unused_settings(requested) if warns else {}, as_begun(run, requested)
     _check_request(run, requested, given)
     _check_card(requested)
     with started(requested.execution) as machine, advising_on_memory(requested):
@@ -79,23 +87,33 @@ def train(requested: Config, given: PythonInputs = PythonInputs(), *, only_pretr
         if world.gather(run.model.exists())[0]:
             return score_again(run, requested, machine, given, allow_changes=False)
         begun_with = read_manifest(run, requested, machine, given)
-        task, truth = read_task(requested, machine, given, begun_with.left_out if begun_with else ())
-        if requested.data.base_classes and requested.data.num_novel_classes != "auto" and not requested.data.labelled:
-            requested = requested.with_defaults(num_novel_classes=len(truth.novel_names))
-        job, manifest = _Job(run, requested, task, machine, given), begun_with or Manifest.of(task)
+        left_out = begun_with.left_out if begun_with else frozenset()
+        job, truth = _read_job(run, requested, machine, given, left_out, begun_with)
         announce(machine)
 
         with run.locked(world.is_first):
-            _check_request(run, requested, given)  # Again, now that no other process can be writing the folder.
-            run.check_images(run.read_manifest() or manifest, Manifest.of(task))
-            config, model, kernels = _prepare(job)
+            _check_request(run, job.requested, given)  # Again, now that no other process can be writing the folder.
+            if begun := run.read_manifest() or begun_with:
+                run.check_images(begun, Manifest.of(job.task))
+            config, model, kernels = _prepare(job, is_new=begun_with is None)
+            feed, seconds = _open_feed(job, model, config)
+            # Only decoding shows some faults, and nothing may be fitted to a file that gives no picture.
+            while not begun_with and (unreadable := _unreadable(job.task, feed)):
+                left_out |= unreadable
+                job, truth = _read_job(run, requested, machine, given, left_out, None)
+                config, model, kernels = _prepare(job, is_new=True)
+                feed, more_seconds = _open_feed(job, model, config)
+                seconds += more_seconds
+
             # Every check that can refuse the run has passed, and only now does the folder become a run's.
+            requested, task, survey = job.requested, job.task, None
+            manifest = begun_with or Manifest.of(task, left_out)
             job.describe(config, kernels)
             if world.is_first:
                 run.write_manifest(manifest)
                 logger.info("%d labelled and %d unlabelled images; writing to %s", len(task.base), len(task.novel), run)
+            _fit_to_feed(job, model, config, feed, seconds)
 
-            feed, survey = _open_feed(job, model, config), None
             if isinstance(model, ModelWithHeads):
                 trainer = Trainer(config, machine, model, feed, kernels, given.extensions)
                 _pretrain(job, trainer)
@@ -104,7 +122,9 @@ def train(requested: Config, given: PythonInputs = PythonInputs(), *, only_pretr
                 is_guarded = config.architecture.token_views and config.architecture.guard and not config.has_heads
                 if is_guarded and not tuning_helps(trainer, task, requested, run):
                     config = config.with_defaults(token_views=0, frozen_views=1)  # From here on it is a frozen run.
-                    feed = _open_feed(job, model.without_heads(config), config)
+                    model = model.without_heads(config)
+                    feed, seconds = _open_feed(job, model, config)
+                    _fit_to_feed(job, model, config, feed, seconds)
                 else:
                     trainer, survey = _discover(job, trainer)
                     config, model, kernels = trainer.config, trainer.model, trainer.kernels
@@ -140,15 +160,34 @@ def _check_card(config: Config) -> None:
     logger.warning("%s. This run takes the CPU", fault)
 
 
-def _prepare(job: _Job) -> tuple[Config, Model, KernelChoice]:
+def _read_job(
+    run: RunFolder,
+    requested: Config,
+    machine: Machine,
+    given: PythonInputs,
+    left_out: frozenset[Named],
+    begun_with: Manifest | None,
+) -> tuple[_Job, Truth]:
+    task, truth = read_task(requested, machine, given, left_out, begun_with and begun_with.digests)
+    if requested.data.base_classes and requested.data.num_novel_classes != "auto" and not requested.data.labelled:
+        requested = requested.with_defaults(num_novel_classes=len(truth.novel_names))
+    return _Job(run, requested, task, machine, given), truth
+
+
+def _prepare(job: _Job, is_new: bool) -> tuple[Config, Model, KernelChoice]:
     task, machine, ranks = job.task, job.machine, job.machine.world.size
-    config = job.requested.with_defaults(num_base_classes=len(task.base_names))
-    model = new_model(config, machine, job.given.encoder)
+    if is_new:
+        config, model = planned_model(job.requested, task, machine, job.given.encoder)
+    else:
+        config = as_planned(job.run, job.requested).with_defaults(num_base_classes=len(task.base_names))
+        model = new_model(config, machine, job.given.encoder)
     config = config.with_defaults(encoder_revision=model.encoder.revision)
     if not isinstance(model, ModelWithHeads):
         return config, model, KernelChoice()
     if config.architecture.pretrained:
         load_pretrained(model, config.architecture.pretrained)
+    if config.architecture.pretrained and is_new:
+        check_pretraining(config.architecture.pretrained, task, config.data.labelled_share)
     pretraining, discovery = plan_pretraining(task, config, ranks), plan_discovery(task, config, ranks)
     if config.architecture.token_views:
         LastBlock(model.encoder, config.architecture.encoder)  # It refuses an encoder of another kind.
@@ -161,15 +200,24 @@ def _prepare(job: _Job) -> tuple[Config, Model, KernelChoice]:
     return config, model, kernels
 
 
-def _open_feed(job: _Job, model: Model, config: Config) -> Feed:
-    began, world = time.perf_counter(), job.machine.world
-    feed = open_feed(job.task, model, config, job.machine)
+def _open_feed(job: _Job, model: Model, config: Config) -> tuple[Feed, float]:
+    """And the seconds that it took."""
+    began = time.perf_counter()
+    return open_feed(job.task, model, config, job.machine), time.perf_counter() - began
+
+
+def _unreadable(task: Task, feed: Feed) -> frozenset[Named]:
+    trained = {*task.base.tolist(), *task.novel.tolist()} if feed.damaged else set()
+    return frozenset(map(task.images.named, feed.damaged & trained))
+
+
+def _fit_to_feed(job: _Job, model: Model, config: Config, feed: Feed, seconds: float) -> None:
+    world = job.machine.world
     if not config.trains_on_images and world.is_first:
-        enter_stored_features(feed.trainable(job.task), model, config, job.run, time.perf_counter() - began)
+        enter_stored_features(feed.trainable(job.task), model, config, job.run, seconds)
     with costing("whitening", job.run, world):
         fitting.fit_whitening(model, feed, job.task)
         fitting.fit_patch_whitening(model, config, feed, job.task)
-    return feed
 
 
 def _pretrain(job: _Job, trainer: Trainer) -> None:
@@ -182,7 +230,7 @@ def _pretrain(job: _Job, trainer: Trainer) -> None:
     if phase.epochs:
         trainer.fit(phase, run)
     if world.is_first:
-        write_tensors(run.pretrained, trainer.model.pretrained_state())
+        write_tensors(run.pretrained, trainer.model.pretrained_state(), SeenLabels.of_run(run).as_metadata())
 
 
 def _survey(job: _Job, feed: Feed, file: Path) -> Survey:

@@ -86,10 +86,7 @@ class Experts(nn.Module):
         centred = (projections - projections.mean(1, keepdim=True)).split(self.num_heads)
         for index, (prototypes, rows) in enumerate(zip(self.novel, centred, strict=True)):
             granularity = index // len(self.kinds)
-            members = one_hot(clusterings[granularity], self.clusters[granularity]).to(rows)
-            centres, own = members.mT @ rows, prototypes[:, -self.clusters[granularity] :]
-            # An empty cluster, or one that holds every row, has no direction and keeps its random one.
-            own.copy_(torch.where(centres.norm(dim=-1, keepdim=True) > 1e-3, normalize(centres, dim=-1), own))
+            point_at_centres(prototypes[:, -self.clusters[granularity] :], rows, clusterings[granularity])
 
     @torch.no_grad()
     def share_base_prototypes(self) -> None:
@@ -103,6 +100,13 @@ class Experts(nn.Module):
         for prototypes in (self.base_class, self.base_batch, *self.novel):
             if prototypes is not None and prototypes.requires_grad:
                 prototypes /= torch.linalg.vector_norm(prototypes, dim=-1, keepdim=True)
+
+
+def point_at_centres(prototypes: Tensor, rows: Tensor, clusters: Tensor) -> None:
+    """In place: prototypes [H, K, P], for centred rows [H, N, P] in the clusters [H, N]."""
+    centres = one_hot(clusters, prototypes.shape[1]).to(rows).mT @ rows
+    # An empty cluster, or one that holds every row, has no direction and keeps its random one.
+    prototypes.copy_(torch.where(centres.norm(dim=-1, keepdim=True) > 1e-3, normalize(centres, dim=-1), prototypes))
 
 
 def unit_prototypes(*shape: int) -> nn.Parameter:

@@ -54,6 +54,8 @@ def as_targets(given: object, like: Tensor) -> Tensor:
     rows, clusters = like.shape[-2:]
     if isinstance(given, Tensor) and given.shape == (rows,) and not given.is_floating_point():
         given = one_hot(given.long(), clusters)
+    if isinstance(given, Tensor) and like.ndim == 2 and given.ndim in (3, 4) and given.is_floating_point():
+        given = given.flatten(0, -3).mean(0)  # Stored targets are the same for every head and view.
     axes = zip(given.shape[::-1], like.shape[::-1], strict=False) if isinstance(given, Tensor) else ()
     fits = isinstance(given, Tensor) and given.shape[-2:] == (rows, clusters) and given.ndim <= like.ndim
     if not (isinstance(given, Tensor) and fits and all(size in (1, wanted) for size, wanted in axes)):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from comex_fast.config import Config
 from comex_fast.discovery.whitening import Whitening
 from comex_fast.encoders.encoder import Encoder
-from comex_fast.encoders.from_scratch import with_patch_whitening
+from comex_fast.encoders.from_scratch import deepnet, with_patch_whitening
 from comex_fast.encoders.hub import build_encoder
 from comex_fast.errors import InputError
 from comex_fast.method.experts import Experts
@@ -81,7 +81,10 @@ def finished_model(encoder: Encoder, config: Config) -> Model:
 
 def encoder_for(config: Config, module: nn.Module | None = None) -> Encoder:
     name, tuned = config.architecture.encoder, config.architecture.tune_blocks
-    encoder = build_encoder(name, config.preprocessing, module, config.architecture.encoder_revision)
+    if name == "deepnet" and module is None:
+        encoder = deepnet(config.preprocessing, config.architecture.width)
+    else:
+        encoder = build_encoder(name, config.preprocessing, module, config.architecture.encoder_revision)
     if config.architecture.whiten_patches:
         encoder = with_patch_whitening(encoder)
     if tuned:

@@ -71,11 +71,7 @@ class Discovery(nn.Module):
     def forward(self, features: Tensor, labels: Tensor) -> Outcome:
         """features [V, Nb + Nn, D], labels [Nb]"""
         granularities, projections = self.experts(features, self.ops)
-        batch = None
-        if self.extra_loss is not None or self.own_targets is not None:
-            labels, indices, epoch = labels.split([len(labels) - features.shape[1] - 1, features.shape[1], 1])
-            known, units = labels[: self._base_rows(labels)], normalize(projections[0, 0].float(), dim=-1)
-            batch = Batch(features, _joint(granularities[0]), known, indices, epoch[0], units)
+        labels, batch = self._for_hooks(features, labels, granularities[0], projections)
         settings, base_rows = self.settings, self._base_rows(labels)
         granularities = [own_rows(logits, base_rows) for logits in granularities]
 
@@ -97,6 +93,16 @@ class Discovery(nn.Module):
         if batch is not None and self.extra_loss is not None:
             loss = loss + as_scalar(self.extra_loss(batch))
         return Outcome(loss, losses.detach()[: len(self.experts.kinds)].sum(0), tuple(targets))
+
+    def _for_hooks(
+        self, features: Tensor, labels: Tensor, logits: Logits, projections: Tensor
+    ) -> tuple[Tensor, Batch | None]:
+        """The labels without what only a caller's functions need, and the `Batch` for those if there are any."""
+        if self.extra_loss is None and self.own_targets is None:
+            return labels, None
+        labels, indices, epoch = labels.split([len(labels) - features.shape[1] - 1, features.shape[1], 1])
+        known, units = labels[: self._base_rows(labels)], normalize(projections[0, 0].float(), dim=-1)
+        return labels, Batch(features, _joint(logits), known, indices, epoch[0], units)
 
     def _base_rows(self, labels: Tensor) -> int:
         return len(labels)

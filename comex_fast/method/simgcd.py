@@ -8,12 +8,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from comex_fast.config import Architecture, Objective
-from comex_fast.method.experts import Experts, Logits, Pair, unit_prototypes
+from comex_fast.method.experts import Experts, Logits, Pair, point_at_centres, unit_prototypes
 from comex_fast.method.objective import Outcome, Pretraining
 from comex_fast.ops import Ops
 
 _LABELLED_WEIGHT = 0.35
-_ENTROPY_WEIGHT = 2.0
 _TEACHER_FIRST, _TEACHER_LAST, _TEACHER_SHARE = 0.07, 0.04, 0.15
 _CLASS_TEMPERATURE, _VIEW_TEMPERATURE = 0.07, 1.0
 
@@ -33,6 +32,11 @@ class Prototypes(Experts):
         logits = ops.cosine_logits(features.flatten(0, 1), torch.cat([self.base_class, self.novel[0][0]]))
         base, novel = logits.unflatten(0, features.shape[:2]).split([self.num_base, self.num_novel], -1)
         return [Logits(Pair(base, novel[None]), None)], self.projector(features)
+
+    @torch.no_grad()
+    def start_from(self, features: Tensor, clusterings: list[Tensor]) -> None:
+        units = normalize(features, dim=-1)
+        point_at_centres(self.novel[0], (units - units.mean(0))[None], clusterings[0])
 
 
 class SimGcd(Pretraining):
@@ -60,7 +64,8 @@ class SimGcd(Pretraining):
             self.progress += 1 / self.steps
 
             mean, rows = logs.exp().mean((0, 1)), torch.arange(features.shape[1], device=labels.device)
-            of_all = -(teacher * logs).sum(-1).mean() + _ENTROPY_WEIGHT * (mean * (mean * len(mean)).log()).sum()
+            unevenness = (mean * (mean * len(mean)).log()).sum()
+            of_all = -(teacher * logs).sum(-1).mean() + self.settings.entropy_weight * unevenness
             of_all += _contrast(units, rows, _VIEW_TEMPERATURE)
             of_labelled = cross_entropy(logs[:, :known].flatten(0, 1), labels.repeat(2))
             of_labelled += _contrast(units[:, :known], labels, _CLASS_TEMPERATURE)

@@ -11,6 +11,7 @@ from torch.nn.functional import one_hot, pad
 
 from comex_fast.config import Objective
 from comex_fast.method.experts import Experts, Logits, Pair
+from comex_fast.method.extensions import as_scalar, as_targets
 from comex_fast.method.objective import Discovery, own_rows
 from comex_fast.ops import Ops
 
@@ -28,12 +29,17 @@ class StoredDiscovery(Discovery):
 
     def loss_as_one(self, features: Tensor, labels: Tensor) -> Tensor:
         """The classes' loss, and that of all the experts' summed logits, which otherwise lean towards the novel set."""
-        logits, (known, places) = self.experts(features, self.ops)[0][0], labels.tensor_split([self.base_rows])
+        (logits, *_), projections = self.experts(features, self.ops)
+        labels, batch = self._for_hooks(features, labels, logits, projections)
+        known, places = labels.tensor_split([self.base_rows])
         num_base, targets = self.experts.num_base, self.targets[places, : self.experts.num_novel]
+        if batch is not None and self.own_targets is not None:
+            targets = as_targets(self.own_targets(batch), targets)
         pairs = [pair for pair in own_rows(logits, self.base_rows) if pair is not None]
         apart = torch.stack([self._row_losses(pair, known, targets) for pair in pairs]).mean()
         wanted = torch.cat([one_hot(known, num_base + targets.shape[1]), pad(targets, (num_base, 0))])
-        return apart - (wanted * (logits.summed() / self.settings.temperature).log_softmax(-1)).sum(-1).mean()
+        loss = apart - (wanted * (logits.summed() / self.settings.temperature).log_softmax(-1)).sum(-1).mean()
+        return loss if batch is None or self.extra_loss is None else loss + as_scalar(self.extra_loss(batch))
 
     def _base_rows(self, labels: Tensor) -> int:
         return self.base_rows

@@ -25,6 +25,8 @@ class Findings:
     places: np.ndarray
     """In the predictor's labels, or -1 for an image of no class."""
     confidences: np.ndarray
+    is_certain: np.ndarray
+    """Whether the user gave the label."""
     head_clusters: np.ndarray
     """[H, N]"""
     known: Labelled

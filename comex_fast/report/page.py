@@ -22,6 +22,7 @@ from comex_fast.inference.predictor import Predictor
 from comex_fast.report.findings import Findings
 from comex_fast.report.groups import describe_groups
 from comex_fast.report.thumbnails import colour, letters, thumbnail
+from comex_fast.report.trust import trust_in
 
 _MOST_GALLERIES = 200
 _MOST_POINTS = 1000
@@ -47,6 +48,7 @@ def write_report(path: Path, findings: Findings, *, with_plots: bool) -> None:
         naming=naming,
         findings=findings,
         groups=groups,
+        trust=trust_in(findings) if predictor.config.data.labelled else None,
         most_galleries=_MOST_GALLERIES,
         thumbnail=lambda row: _thumbnail(findings, row),
         shown_path=lambda row: _from_top(findings.paths[row], predictor.config),

@@ -1,10 +1,9 @@
 """What each of a user's actions enters in the journal.
 
-An action on a class changes the label of its photos and of no others. An action on photos labels those, and the
-photos follow whose propagated label it changes.
+An action on a class changes the label of its photos and of no others. An action on photos labels those, and other
+photos may follow them to that label, but go nowhere else.
 """
 
-import re
 import unicodedata
 from collections.abc import Mapping
 from itertools import count
@@ -14,7 +13,7 @@ from sklearn.cluster import KMeans
 
 from comex_fast.csv_input import same_name
 from comex_fast.errors import InputError
-from comex_fast.inference.naming import DISCARD
+from comex_fast.inference.naming import DISCARD, is_cluster_name
 from comex_fast.review.sorting import NO_LABEL, Sorting
 from comex_fast.runs.journal import Changes
 
@@ -60,29 +59,64 @@ def rename(sorting: Sorting, label: str, name: str) -> Changes:
 
 def naming(sorting: Sorting, names: dict[int, str], by: list[int] | None = None) -> Changes:
     """Call these clusters so, for as long as the labels of the photos `by` stand if there are any."""
-    return Changes(names=sorting.classes.named(names), named_by=dict.fromkeys(names, by or []))
+    turn, merges = 1 + max(map(sorting.last_merge, sorting.said.merges), default=0), {}
+    for number, name in names.items():
+        own, earlier = sorting.class_labels[number], sorting.said.merges.get(number, [])
+        if name != own and set(sorting.classes_of(name)) - names.keys():
+            labelled = [digest for digest, given in sorting.corrections.items() if given == number]
+            merges[number] = [*earlier, (turn, own, labelled)]
+        elif earlier and name != own and not names.keys() >= set(sorting.classes_of(own)):  # It leaves the others.
+            merges[number] = []
+    return Changes(names=sorting.classes.named(names), named_by=dict.fromkeys(names, by or []), merges=merges)
 
 
 def split(sorting: Sorting, label: str) -> Changes:
-    """The last of several merged clusters leaves, and otherwise the half of the photos that differs most.
-
-    Photos that the user has labelled stay.
-    """
+    """It undoes the class's last merge. Without one, its last cluster leaves, or else the half that differs most."""
     _check_exists(sorting, label)
     if sorting.kind(label) in ("rejected", "discarded"):
         raise InputError("only a class can be split")
+    clusters = [number for number in sorting.classes_of(label) if (sorting.numbers == number).any()]
+    turn = max(map(sorting.last_merge, clusters))
+    leaving = [number for number in clusters if sorting.last_merge(number) == turn]
+    if len(leaving) < len(clusters):
+        return _unmerged(sorting, label, leaving)
+
     taken = set(map(same_name, sorting.labels))
     other = next(name for number in count(2) if same_name(name := f"{label} ({number})") not in taken)
-    merged = [number for number in sorting.classes_of(label) if (sorting.numbers == number).any()]
-    if len(merged) > 1:
-        leaving = max(number for number in merged if sorting.classes.own_names[number] != label)
-        staying = dict.fromkeys(set(sorting.classes_of(label)) & set(sorting.classes.cluster_numbers), label)
-        kept = next(number for number in merged if number != leaving)
-        labelled = {digest: kept for digest, number in sorting.corrections.items() if number == leaving}
-        return naming(sorting, staying | {leaving: other}) | Changes(labels={**labelled})
-    number = len(sorting.classes.own_names)
-    half = {sorting.photos.digests[row]: number for row in _other_half(sorting, sorting.members(label))}
-    return Changes(names={number: other}, moved=half, split_off=half)
+    other = "" if sorting.kind(label) == "unnamed" else other
+    if len(clusters) > 1:
+        number = max(number for number in clusters if sorting.classes.own_names[number] != label)
+        changes = _parting(sorting, label, {number: other}, [])
+        rows = np.flatnonzero((sorting.numbers == number) & ~sorting.is_corrected & sorting.is_free).tolist()
+    else:
+        number, rows = len(sorting.classes.own_names), _other_half(sorting, sorting.members(label))
+        changes = Changes(names={number: other})
+    half = {sorting.photos.digests[row]: number for row in rows}
+    return changes | Changes(moved=half, split_off=half)
+
+
+def _unmerged(sorting: Sorting, label: str, leaving: list[int]) -> Changes:
+    """Each gets its label back, unless another class has taken that since."""
+    stacks, own_names = {number: sorting.said.merges[number] for number in leaving}, sorting.classes.own_names
+    taken, earlier = set(map(same_name, sorting.labels)), stacks[leaving[0]][-1][1]
+    is_free = same_name(earlier) not in taken and earlier not in set(own_names) - {own_names[own] for own in leaving}
+    names = dict.fromkeys(leaving, earlier if is_free and earlier != DISCARD else own_names[leaving[0]])
+    labelled = [digest for stack in stacks.values() for digest in stack[-1][2]]
+    return _parting(sorting, label, names, labelled) | Changes(
+        merges={number: stacks[number][:-1] for number in leaving}
+    )
+
+
+def _parting(sorting: Sorting, label: str, names: dict[int, str], taking: list[int]) -> Changes:
+    """These clusters leave the class under these names. Of the photos that the user has labelled, they take some."""
+    staying = [number for number in sorting.classes_of(label) if number not in names]
+    kept = dict.fromkeys(set(staying) & set(sorting.classes.cluster_numbers), label)
+    labels = {digest: staying[0] for digest, number in sorting.corrections.items() if number in names}
+    return Changes(
+        names=sorting.classes.named(kept | names),
+        named_by={number: [] for number in names},
+        labels={digest: labels[digest] for digest in labels.keys() - taking},
+    )
 
 
 def _other_half(sorting: Sorting, rows: np.ndarray) -> list[int]:
@@ -116,10 +150,6 @@ def answer(sorting: Sorting, rows: list[int], cluster: str | None, reply: str | 
 def _check_exists(sorting: Sorting, label: str) -> None:
     if label not in sorting.labels or not (sorting.places[sorting.is_free] == sorting.labels.index(label)).any():
         raise InputError(f"no photo is called {label!r} any more")
-
-
-def is_cluster_name(label: str) -> bool:
-    return bool(re.fullmatch(r"novel-\d+", same_name(label)))
 
 
 def spelled(sorting: Sorting, typed: str, replacing: str | None = None) -> str:

@@ -9,15 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from comex_fast.csv_editing import edit_table
-from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, one_spelling, read_table, same_name
+from comex_fast.csv_editing import change_keys, edit_table
+from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, Sheet, one_spelling, read_table, same_name
 from comex_fast.data.decoding.probing import file_digest
 from comex_fast.errors import InputError
-from comex_fast.inference.naming import DISCARD, NAMES_COLUMNS
-from comex_fast.review.actions import is_cluster_name
+from comex_fast.inference.naming import DISCARD, NAMES_COLUMNS, is_cluster_name
 from comex_fast.review.sorting import Photos, Sorting
 from comex_fast.runs.folder import RunFolder
-from comex_fast.runs.versions import Cells, Saved
+from comex_fast.runs.versions import Cells, Saved, stamp_of
 
 
 class PathIndex:
@@ -56,8 +55,9 @@ class NamesFile:
         present = {row[0].casefold() for _, row in read_table(self.path, *NAMES_COLUMNS)} if self.path.exists() else ()
         cells = self.cells(sorting)
         rows = {own_names[number]: cells.get(number, "") for number in listed if own_names[number] not in present}
-        if rows := rows | {own_names[number]: text for number, text in changes.items()}:
-            edit_table(self.path, *NAMES_COLUMNS, rows, str.casefold, kept={own_names[number] for number in listed})
+        rows |= {own_names[number]: text for number, text in changes.items()}
+        kept = {own_names[number] for number in listed}
+        edit_table(self.path, *NAMES_COLUMNS, rows, str.casefold, kept, stamp_of(cells))
 
     def _listed(self, sorting: Sorting) -> list[int]:
         """A cluster that training did not make has a row only while it has photos."""
@@ -81,7 +81,9 @@ class CorrectionsFile:
     def read(self, sorting: Sorting) -> Saved:
         spellings = {same_name(name): name for name in (*sorting.classes.own_names, DISCARD)}
         cells, self.unknown = Cells(), []
-        for line, (path, label) in read_table(self.path, PATH_COLUMN, LABEL_COLUMN):
+        self._follow_replaced_photos(sorting)
+        sheet = Sheet.read(self.path, PATH_COLUMN, LABEL_COLUMN)
+        for line, (path, label) in sheet.table():
             where, digest = f"{self.path}, line {line}", self.find(path)
             label = DISCARD if same_name(label) == DISCARD else label
             if is_cluster_name(label) and same_name(label) not in spellings:
@@ -91,18 +93,34 @@ class CorrectionsFile:
                 cells[digest] = label if is_exact else one_spelling(label, spellings, where)
             elif label and not (label == DISCARD and path and not os.path.lexists(self.run.path / path)):
                 self.unknown.append(f"{where}: {path or 'a blank path'} is none of the photos in assignments.csv")
-        return Saved(cells, {})
+        return Saved(cells, {}, sheet.stamp)
 
     def cells(self, sorting: Sorting) -> Cells:
         """What it should hold."""
         return {digest: sorting.class_labels[number] for digest, number in sorting.corrections.items()}
 
     def write(self, sorting: Sorting, changes: Cells) -> None:
-        def path_of(digest: int | None) -> str:
-            return "" if digest is None else self.photos.pile.paths[self.photos.row_of[digest]]
+        rows = {self._path_of(digest): text for digest, text in changes.items() if digest in self.photos.row_of}
+        if rows or self.path.exists():
+            stamp = stamp_of(self.cells(sorting))
+            edit_table(
+                self.path, PATH_COLUMN, LABEL_COLUMN, rows, lambda cell: self._path_of(self.find(cell)), (), stamp
+            )
 
-        if rows := {path_of(digest): text for digest, text in changes.items() if digest in self.photos.row_of}:
-            edit_table(self.path, PATH_COLUMN, LABEL_COLUMN, rows, lambda cell: path_of(self.find(cell)))
+    def _path_of(self, digest: int | None) -> str:
+        return "" if digest is None else self.photos.pile.paths[self.photos.row_of[digest]]
+
+    def _follow_replaced_photos(self, sorting: Sorting) -> None:
+        """A line that was written for a photo stays with it, once another photo has taken its path."""
+        if not (replaced := self.run.journal.note("replaced", [])):
+            return
+        sheet, said = Sheet.read(self.path, PATH_COLUMN, LABEL_COLUMN), self.cells(sorting)
+        lines = {line: (self.find(path), label) for line, (path, label) in sheet.table()}
+        unlisted = said.keys() - {digest for digest, _ in lines.values()}
+        meant = {(self.digest_of.get(path), said[digest]): digest for path, digest in replaced if digest in unlisted}
+        stray = meant.keys() - said.items()
+        if keys := {line: self._path_of(meant[cell]) for line, cell in lines.items() if cell in stray}:
+            change_keys(self.path, sheet, keys)
 
     def find(self, cell: str) -> int | None:
         """The digest of the photo at a path, which may be a former one, a copy's, or relative to the run."""

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from comex_fast.csv_output import looks_like_value
 from comex_fast.errors import InputError
+from comex_fast.files import Turns
 from comex_fast.inference.naming import DISCARD, Classes
 from comex_fast.review import actions
 from comex_fast.review.answer_files import CorrectionsFile, NamesFile, PathIndex
@@ -30,7 +30,7 @@ class Review:
     def __init__(self, run: RunFolder, pile: Pile | None = None) -> None:
         """A job gives the `pile` that it is about to store. Otherwise it is the stored one, whenever that changes."""
         self.run, self.journal, self._own_pile = run, run.journal, pile
-        self.lock = FileLock(run.path / ".answers.lock", is_singleton=True)
+        self.lock = Turns(run.path / ".answers.lock")
         """It is held from reading to writing, so that two tabs or programs do not overwrite each other."""
         self.problems: list[str] = []
         """From the last look at the files: each line whose photo the run lacks, and each file that is not written."""
@@ -86,6 +86,7 @@ class Review:
         return actions.spelled(self._sorting, name)
 
     def split(self, label: str) -> None:
+        """It undoes the class's last merge, or else parts the class in two."""
         self._act(f"the split of {label}", lambda sorting: actions.split(sorting, label))
 
     def removed(self) -> Edits:
@@ -121,6 +122,51 @@ class Review:
             self.journal.undo()
             self._show()
 
+    def redoable(self) -> str | None:
+        """What `redo` would do again."""
+        return self.journal.next_title()
+
+    def redo(self) -> None:
+        """Do again what `undo` took back, unless another action has come since."""
+        with self.lock:
+            self.sorting()
+            if not self.redoable():
+                raise InputError("there is nothing to redo")
+            self.journal.redo()
+            self._show()
+
+    def followers(self) -> list[str]:
+        """The paths of the photos that followed the last action, if that was a move or an answer."""
+        with self.lock:
+            sorting = self.sorting()
+            return [sorting.photos.pile.paths[sorting.photos.row_of[digest]] for digest in self._followers(sorting)]
+
+    def take_back_followers(self) -> None:
+        """Put those photos where they were. The ones that the user labelled stay."""
+
+        def returned(sorting: Sorting) -> Changes:
+            if not (followers := self._followers(sorting)):
+                raise InputError("no photo has followed the last action")
+            return Changes(moved=followers)
+
+        self._act("taking back the photos that followed", returned)
+
+    def _followers(self, sorting: Sorting) -> dict[int, int]:
+        """By digest, the class that each was in before."""
+        last, row_of = self.journal.changes(slice(-1, None)), sorting.photos.row_of
+        if not (self.undoable() and last.labels and last.moved and not last.split_off):
+            return {}
+        before = Sorting(sorting.photos, sorting.classes, self.journal.changes(slice(-1))).numbers
+        numbers = {
+            digest: int(before[row_of[digest]])
+            for digest in last.moved
+            if digest in row_of and digest not in last.labels
+        }
+        places = sorting.place_of_class
+        return {
+            digest: number for digest, number in numbers.items() if places[number] != sorting.places[row_of[digest]]
+        }
+
     def are_unrefined(self, sorting: Sorting) -> np.ndarray:
         """For each photo, whether its label has changed since the results were written."""
         labels, groups = self.journal.note("refined_labels", []), sorting.photos.pile.groups
@@ -129,15 +175,19 @@ class Review:
 
     def note_moves(self, earlier: Pile | None) -> None:
         """Let corrections.csv go on naming photos by the paths that they had in the `earlier` pile."""
-        pairs = zip(earlier.paths, earlier.digests.tolist(), strict=True) if earlier else ()
-        if moved := {
-            path: digest
-            for path, digest in pairs
-            if digest in self.photos.row_of and path not in self.corrections.digest_of
-        }:
+        if earlier is None:
+            return
+        former, now = self.journal.note("former_paths", {}), self.corrections.digest_of
+        paths = set(self.photos.pile.paths)
+        before = former | dict(zip(earlier.paths, earlier.digests.tolist(), strict=True))
+        own = [(path, digest) for path, digest in before.items() if digest in self.photos.row_of]
+        if replaced := [[path, digest] for path, digest in own if now.get(path, digest) != digest]:
+            Review(self.run, earlier).sorting()  # What was typed so far is about the earlier photos.
+            self.journal.write(replaced=self.journal.note("replaced", []) + replaced)
+        if moved := {path: digest for path, digest in own if former.get(path) != digest and path not in paths}:
             self.corrections.know(moved)
             self._begin_journal()
-            self.journal.write(former_paths=self.journal.note("former_paths", {}) | moved)
+            self.journal.write(former_paths=former | moved)
 
     def _act(self, title: str, action: Callable[[Sorting], Changes]) -> int:
         with self.lock:
@@ -203,7 +253,10 @@ class Review:
                 rewritten = {key: wanted.get(key, "") for key in typed} if file.path.exists() else wanted
                 file.write(sorting, changes | rewritten)
             except OSError as error:
-                self.problems.append(f"Your answers are saved, but {file.path.name} does not show them yet: {error}")
+                if changes or typed:
+                    self.problems.append(
+                        f"Your answers are saved, but {file.path.name} does not show them yet: {error}"
+                    )
                 continue
             if changes or (not earlier and file.path.exists()):
                 self.journal.write(versions={file.path.name: Version(changes, is_typed=False)})

@@ -11,9 +11,10 @@ from typing import Any
 
 from flask import Flask, Response, abort, request
 
-from comex_fast.data.decoding.pictures import SMALLEST_SIDE, Unreadable, read_picture
+from comex_fast.data.decoding.pictures import SMALLEST_SIDE, Unreadable
+from comex_fast.data.decoding.probing import read_photo
 from comex_fast.errors import InputError
-from comex_fast.review import views
+from comex_fast.review import accounts, views
 from comex_fast.review.questions import Question
 from comex_fast.review.reviewing import Review
 from comex_fast.review.views import Json
@@ -93,6 +94,12 @@ def create_app(review: Review, refine: Refine, locate: Callable[[Path], int], se
         with turn:
             return views.gallery(review.sorting(), wanted, query.get("count", 0, int))
 
+    @app.get("/api/surprise")
+    def surprise() -> Json:
+        query = request.args
+        with turn:
+            return {"text": accounts.surprise(review.sorting(), query["label"], query["name"], "merge" in query)}
+
     @app.post("/api/<action>")
     def act(action: str) -> Json:
         fields = request.get_json()
@@ -100,7 +107,8 @@ def create_app(review: Review, refine: Refine, locate: Callable[[Path], int], se
             if action == "locate":
                 return {"found": locate(Path(_field(fields, "folder", str).strip()))}
             if action != "refine":
-                return _act(review, action, fields)
+                before = review.sorting()
+                return _act(review, action, fields) | {"account": accounts.account(before, review.sorting())}
             refining.start()
             return {}
 
@@ -110,9 +118,8 @@ def create_app(review: Review, refine: Refine, locate: Callable[[Path], int], se
 
     @app.get("/photo/<any(small, large):size>/<identity>")
     def photo(size: str, identity: str) -> Response:
-        path = views.paths_by_id(review.photos).get(identity) or abort(404)
         try:
-            content = _thumbnail(path) if size == "small" else _jpeg(path, _SIDES[size])
+            content = (_thumbnail if size == "small" else _jpeg)(*_photo(review, identity), _SIDES[size])
         except Unreadable:
             abort(404)
         return Response(content, mimetype="image/jpeg", headers={"Cache-Control": "private, max-age=600"})
@@ -138,35 +145,40 @@ def _act(review: Review, action: str, fields: Any) -> Json:
     field = partial(_field, fields)
 
     def paths() -> list[str]:
-        known = views.paths_by_id(review.photos)
-        return [known.get(str(identity)) or abort(404) for identity in field("photos", list)]
+        return [_photo(review, str(identity))[0] for identity in field("photos", list)]
 
     if action == "move":
-        return {"followed": review.move(paths(), field("label", str))}
-    if action == "rename":
+        review.move(paths(), field("label", str))
+    elif action == "rename":
         return {"label": review.rename(field("label", str), field("name", str))}
-    if action == "split":
+    elif action == "split":
         review.split(field("label", str))
     elif action == "answer":
         shown, labels = tuple(paths()), tuple(map(str, field("labels", list)))
         if len(shown) != len(labels) or len(shown) not in (1, 2):
             abort(400)
         question = Question("what" if len(shown) == 1 else "same", shown, labels, 0, field("names_cluster", bool))
-        return {"followed": review.answer(question, field("reply", str, bool))}
-    elif action in ("undo", "restore", "accept_removal"):
+        review.answer(question, field("reply", str, bool))
+    elif action in ("undo", "redo", "take_back_followers", "restore", "accept_removal"):
         getattr(review, action)()
     else:
         abort(404)
     return {}
 
 
-@lru_cache(4096)
-def _thumbnail(path: str) -> bytes:
-    return _jpeg(path, _SIDES["small"])
+def _photo(review: Review, identity: str) -> tuple[str, int]:
+    """Its path and its digest."""
+    photos = review.photos
+    if (row := views.rows_by_id(photos).get(identity)) is None:
+        abort(404)
+    return photos.pile.paths[row], photos.digests[row]
 
 
-def _jpeg(path: str, side: int) -> bytes:
-    picture, content = read_picture(path, max(side, SMALLEST_SIDE)), io.BytesIO()
+def _jpeg(path: str, digest: int, side: int) -> bytes:
+    picture, content = read_photo(path, digest, max(side, SMALLEST_SIDE)), io.BytesIO()
     picture.thumbnail((side, side))
     picture.save(content, "jpeg", quality=85)
     return content.getvalue()
+
+
+_thumbnail = lru_cache(4096)(_jpeg)

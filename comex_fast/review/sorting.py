@@ -1,5 +1,7 @@
 """Where every photo is, given the journal. The page shows this at once, and `refine` stores it."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Self
@@ -141,10 +143,27 @@ class Sorting:
         """A class with this label, for a photo that is in the class `own`."""
         if label in (DISCARD, NO_LABEL):
             return DISCARDED if label else NO_CLASS
-        return own if self.class_labels[own] == label else self.class_labels.index(label)
+        return own if self.class_labels[own] == label else min(self.classes_of(label), key=self.last_merge)
+
+    def last_merge(self, number: int) -> int:
+        """The turn of the last merge that took this class into another, or 0."""
+        return max((turn for turn, _, _ in self.said.merges.get(number, ())), default=0)
 
     def classes_of(self, label: str) -> list[int]:
-        return [number for number, own in enumerate(self.class_labels[:-2]) if own == label]
+        return self._classes_by_label.get(label, [])
+
+    @cached_property
+    def _classes_by_label(self) -> dict[str, list[int]]:
+        numbers = defaultdict(list)
+        for number, label in enumerate(self.class_labels[:-2]):
+            numbers[label].append(number)
+        return numbers
+
+    @cached_property
+    def _split_labels(self) -> set[str]:
+        """Those such as "heron (2)", which a split gave and no user chose."""
+        labels = (self.class_labels[number] for number in set(self.said.split_off.values()))
+        return {label for label in labels if re.fullmatch(r".+ \(\d+\)", label)}
 
     def label_of(self, row: int | np.integer) -> str:
         return self.labels[self.places[row]]
@@ -161,4 +180,6 @@ class Sorting:
     def kind(self, label: str) -> str:
         if label in (NO_LABEL, DISCARD):
             return "discarded" if label else "rejected"
-        return "base" if label in self.classes.base_names else "unnamed" if label in self.classes.number_of else "named"
+        if label in self.classes.base_names:
+            return "base"
+        return "unnamed" if label in self.classes.number_of or label in self._split_labels else "named"

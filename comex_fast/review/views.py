@@ -1,4 +1,4 @@
-"""What the review page is sent. It knows a photo by an id that follows from its path, and a class by its label."""
+"""What the review page is sent. It knows a photo by an id that follows from its file, and a class by its label."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from comex_fast.review.sorting import Photos, Sorting
 from comex_fast.runs.pile import describe_missing
 
 Json = dict[str, Any]
-_QUESTIONS, _COMPANIONS = 12, 5
+_QUESTIONS, _COMPANIONS, _MOST_FOLLOWERS = 3, 5, 100
 _KIND_ORDER = ["unnamed", "named", "base", "rejected", "discarded"]
 
 
@@ -27,13 +27,18 @@ class Wanted(NamedTuple):
     doubtful_first: bool
 
 
-def photo_id(path: str) -> str:
-    return hashlib.sha256(os.fsencode(path)).hexdigest()[:20]
+@lru_cache(1)
+def ids_by_path(photos: Photos) -> dict[str, str]:
+    """A browser keeps pictures by their ids, so another photo at the same path has another."""
+    return {
+        path: hashlib.sha256(os.fsencode(f"{digest} {path}")).hexdigest()[:20]
+        for path, digest in zip(photos.pile.paths, photos.digests, strict=True)
+    }
 
 
 @lru_cache(1)
-def paths_by_id(photos: Photos) -> dict[str, str]:
-    return {photo_id(path): path for path in photos.pile.paths}
+def rows_by_id(photos: Photos) -> dict[str, int]:
+    return {ids_by_path(photos)[path]: row for row, path in enumerate(photos.pile.paths)}
 
 
 def overview(review: Review, skipped: int) -> Json:
@@ -56,6 +61,9 @@ def overview(review: Review, skipped: int) -> Json:
         "classes": sorted(classes, key=lambda each: (_KIND_ORDER.index(each["kind"]), -each["size"])),
         "questions": [_question(sorting, question) for question in next_questions(sorting, _QUESTIONS + skipped)],
         "undo": review.undoable(),
+        "redo": review.redoable(),
+        "followed": len(followers := review.followers()),
+        "followers": [_photo(sorting, path) for path in followers[:_MOST_FOLLOWERS]],
         "removed": removed,
         "missing": _text(describe_missing(pile, sorting.is_free & ~sorting.is_discarded)),
         "problems": list(map(_text, review.problems)),
@@ -64,7 +72,7 @@ def overview(review: Review, skipped: int) -> Json:
 
 def gallery(sorting: Sorting, wanted: Wanted, count: int) -> Json:
     """The first `count` photos, and the ids of all."""
-    pile = sorting.photos.pile
+    pile, ids = sorting.photos.pile, ids_by_path(sorting.photos)
     if wanted.search or wanted.only_added:
         rows = np.flatnonzero(sorting.is_free & (pile.is_added | (not wanted.only_added)))[::-1]  # The newest first.
         text = same_name(wanted.search)
@@ -74,12 +82,12 @@ def gallery(sorting: Sorting, wanted: Wanted, count: int) -> Json:
     if wanted.doubtful_first:
         rows = rows[::-1][np.argsort(-sorting.doubts[rows[::-1]], kind="stable")]
     photos = [
-        _photo(pile.paths[row])
+        _photo(sorting, pile.paths[row])
         | {"label": sorting.label_of(row), "corrected": bool(sorting.is_corrected[row] or pile.is_copy[row])}
         | {"doubtful": bool(sorting.doubts[row] > IN_DOUBT)}
         for row in rows[:count].tolist()
     ]
-    return {"photos": photos, "size": len(rows), "ids": [photo_id(pile.paths[row]) for row in rows.tolist()]}
+    return {"photos": photos, "size": len(rows), "ids": [ids[pile.paths[row]] for row in rows.tolist()]}
 
 
 def _question(sorting: Sorting, question: Question) -> Json:
@@ -87,16 +95,16 @@ def _question(sorting: Sorting, question: Question) -> Json:
     others = sorting.members(question.labels[0])[1 : 1 + _COMPANIONS].tolist() if is_about_all else []
     return {
         "kind": question.kind,
-        "shown": [_photo(path) for path in question.paths],
-        "companions": [_photo(sorting.photos.pile.paths[row]) for row in others],
+        "shown": [_photo(sorting, path) for path in question.paths],
+        "companions": [_photo(sorting, sorting.photos.pile.paths[row]) for row in others],
         "labels": question.labels,
         "photos": question.photos,
         "names_cluster": question.names_cluster,
     }
 
 
-def _photo(path: str) -> Json:
-    return {"id": photo_id(path), "path": _text(path)}
+def _photo(sorting: Sorting, path: str) -> Json:
+    return {"id": ids_by_path(sorting.photos)[path], "path": _text(path)}
 
 
 def _text(name: str) -> str:

@@ -1,13 +1,12 @@
 """Keeps what a user has typed into a file that a run writes again."""
 
-import filecmp
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from comex_fast.files import is_as_written, keep_mode, note_as_written, replacing
+from comex_fast.files import is_as_written, keep_mode, note_as_written, remove_if_spare, replacing
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +23,5 @@ def keeping_edits(path: Path) -> Iterator[None]:
             file.write(path.read_bytes())
     yield
     note_as_written(path)
-    if copy and filecmp.cmp(copy, path, shallow=False):
-        copy.unlink()
-    elif copy:
+    if copy and not remove_if_spare(copy, [path]):
         logger.warning("%s may have been edited, so it is kept as %s. Only corrections.csv is applied", path, copy.name)

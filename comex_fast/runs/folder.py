@@ -217,9 +217,10 @@ def weights_file(source: str) -> Path:
     return RunFolder(path).pretrained if path.is_dir() else path
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as file:
-        file.write(safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}))
+        file.write(safetensors.torch.save(on_host, metadata))
 
 
 def read_tensors(path: Path, passed_over: tuple[str, ...] = ()) -> dict[str, Tensor]:

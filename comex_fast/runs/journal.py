@@ -16,6 +16,8 @@ _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS versions (number INTEGER PRIMARY KEY, file TEXT, cells TEXT, is_typed INTEGER)",
     "CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value TEXT)",
 )
+# An undone entry has this mark until a new entry is made, and 1 from then on.
+_REDOABLE = 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Changes:
     """By photo: the class that a split gave it, from which later propagation starts."""
     named_by: dict[int, list[int]] = field(default_factory=dict)
     """By cluster: the photos whose labels gave it its name."""
+    merges: dict[int, list[tuple[int, str, list[int]]]] = field(default_factory=dict)
+    """By cluster, each merge that stands: its turn among all, the label before, and the photos labelled by then."""
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -56,10 +60,10 @@ class Journal:
     def has_begun(self) -> bool:
         return bool(self._query("SELECT 1 FROM notes"))
 
-    def changes(self) -> Changes:
-        """Of all the entries that stand."""
+    def changes(self, among: slice = slice(None)) -> Changes:
+        """Of all the entries that stand, or of some of them."""
         total = Changes()
-        for (text,) in self._query("SELECT changes FROM entries WHERE NOT is_undone ORDER BY number"):
+        for (text,) in self._query("SELECT changes FROM entries WHERE NOT is_undone ORDER BY number")[among]:
             for name, pairs in json.loads(text).items():
                 getattr(total, name).update(pairs)
         return total
@@ -67,6 +71,11 @@ class Journal:
     def last_title(self) -> str | None:
         rows = self._query("SELECT title FROM entries WHERE NOT is_undone ORDER BY number DESC LIMIT 1")
         return json.loads(rows[0][0]) or None if rows else None
+
+    def next_title(self) -> str | None:
+        """Of the entry that `redo` would bring back."""
+        rows = self._query("SELECT title FROM entries WHERE is_undone = ? ORDER BY number LIMIT 1", _REDOABLE)
+        return json.loads(rows[0][0]) if rows else None
 
     def versions(self, file: str) -> list[Version]:
         rows = self._query("SELECT cells, is_typed FROM versions WHERE file = ? ORDER BY number", file)
@@ -81,6 +90,7 @@ class Journal:
             if entry and entry.changes:
                 tables = {name: list(table.items()) for name, table in vars(entry.changes).items()}
                 values = json.dumps(entry.title), json.dumps(tables)
+                database.execute("UPDATE entries SET is_undone = 1 WHERE is_undone = ?", [_REDOABLE])
                 database.execute("INSERT INTO entries (title, changes) VALUES (?, ?)", values)
             for file, (cells, is_typed) in versions.items():
                 version = file, json.dumps(list(cells.items())), is_typed
@@ -91,7 +101,12 @@ class Journal:
     def undo(self) -> None:
         with self._transaction() as database:
             last = "SELECT max(number) FROM entries WHERE NOT is_undone"
-            database.execute(f"UPDATE entries SET is_undone = 1 WHERE number = ({last})")
+            database.execute(f"UPDATE entries SET is_undone = ? WHERE number = ({last})", [_REDOABLE])
+
+    def redo(self) -> None:
+        with self._transaction() as database:
+            first = "SELECT min(number) FROM entries WHERE is_undone = ?"
+            database.execute(f"UPDATE entries SET is_undone = 0 WHERE number = ({first})", [_REDOABLE])
 
     def _query(self, query: str, *values: Any) -> list[Any]:
         if not self.path.exists():

@@ -1,4 +1,4 @@
-"""The settings of a run of format 1, as today's."""
+"""The settings of a run of an earlier release, as today's."""
 
 from typing import Any
 
@@ -9,7 +9,9 @@ _REMOVED = (*_LOST_TERMS, "join_bursts")
 def upgraded(description: dict[str, Any]) -> dict[str, Any]:
     """From the content of config.json."""
     if description["format"] > 1:
-        return description
+        # Release 0.2 balanced all stored targets.
+        settings = description["settings"]
+        return description | {"settings": {"equal_classes": bool(settings.get("target_epochs"))} | settings}
     settings, requested = description["settings"], description.get("requested", {})
     surveyed = settings.get("survey") or requested.get("num_novel_classes") == "auto"
     # Such a run trained heads too, but its classifier was fitted without them.

@@ -4,12 +4,15 @@ import os
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from itertools import count
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from comex_fast.data.decoding.probing import holds
 from comex_fast.data.file_names import pack_names, unpack_names
 from comex_fast.data.images import Images
 from comex_fast.data.task import UNKNOWN
@@ -48,9 +51,8 @@ class Pile:
     @classmethod
     def of(cls, images: Images, features: Tensor, groups: np.ndarray, **columns: np.ndarray) -> Self:
         """Unlabelled photos without a history, but for what `columns` say."""
-        count = len(images)
-        flags = {name: np.zeros(count, bool) for name in _FLAGS}
-        blank = {"known": np.full(count, FREE), "truth": np.full(count, UNKNOWN), **flags}
+        flags = {name: np.zeros(len(images), bool) for name in _FLAGS}
+        blank = {"known": np.full(len(images), FREE), "truth": np.full(len(images), UNKNOWN), **flags}
         return cls(
             images.paths, images.digests, features.numpy(), first_groups=groups, groups=groups, **blank | columns
         )
@@ -101,30 +103,52 @@ class Pile:
     def continuing(self, earlier: Self) -> Self:
         """With the history that `earlier` has of each unlabelled photo, and with its other ones after them.
 
-        One is let go only if its content is still in the run, or other content has taken its path.
+        One is let go only if its content is still in the run.
         """
         earlier = earlier.take(earlier.is_free)
         row_of = {digest: row for row, digest in enumerate(earlier.digests.tolist())}
         rows = np.array([row_of.get(digest, -1) for digest in self.digests.tolist()], np.int64)
         is_old = (rows >= 0) & self.is_free & ~self.is_copy
         columns = {name: np.where(is_old, getattr(earlier, name)[rows], getattr(self, name)) for name in _HISTORY}
-        own_paths = set(self.paths)
-        is_elsewhere = np.array([path not in own_paths for path in earlier.paths], bool)
-        is_added_file = earlier.is_added & ~earlier.are_missing()
+        own = set(zip(self.paths, self.digests.tolist(), strict=True))
+        is_elsewhere = np.array([pair not in own for pair in zip(earlier.paths, earlier.digests.tolist(), strict=True)])
+        is_added_file = earlier.is_added & ~earlier.are_missing() & ~np.isin(earlier.paths, self.paths)
         staying = earlier.take(is_elsewhere & (is_added_file | ~np.isin(earlier.digests, self.digests)))
+        staying = staying._set_aside(np.flatnonzero(np.isin(staying.paths, self.paths)).tolist())
         return replace(self, **columns) + replace(staying, truth=np.full(len(staying), UNKNOWN))
 
     def found_among(self, images: Images) -> Self:
-        """With each missing photo at the path of one of these that has its content."""
-        own, paths, places = set(self.paths), list(self.paths), defaultdict(list)
+        """With each photo that its own path no longer holds at the path of one of these that has its content."""
+        own_places, digests = list(map(os.path.realpath, self.paths)), self.digests.tolist()
+        content_at = dict(zip(map(os.path.realpath, images.paths), images.digests.tolist(), strict=True))
+        is_replaced = [content_at.get(place, own) != own for place, own in zip(own_places, digests, strict=True)]
+        is_away = self.are_missing() | is_replaced
+        for row in np.flatnonzero(~is_away & np.isin(self.digests, images.digests)).tolist():
+            if own_places[row] not in content_at and os.path.isabs(self.paths[row]):  # noqa: PTH117
+                is_away[row] = not holds(self.paths[row], digests[row])
+
+        taken, places = {own_places[row] for row in np.flatnonzero(~is_away)}, defaultdict(list)
         for path, digest in zip(images.paths, images.digests.tolist(), strict=True):
-            if path not in own:
+            if os.path.realpath(path) not in taken:
                 places[digest].append(path)
-        for row in np.flatnonzero(self.are_missing()).tolist():
-            if found := places[int(self.digests[row])]:
+        paths, lost = list(self.paths), []
+        for row in np.flatnonzero(is_away).tolist():
+            if found := places[digests[row]]:
                 name = os.path.basename(paths[row])  # noqa: PTH119 (a hot path)
                 paths[row] = next((path for path in found if path.endswith(os.sep + name)), found[0])
                 found.remove(paths[row])
+            elif is_replaced[row]:
+                lost.append(row)
+        return replace(self, paths=paths)._set_aside(lost)
+
+    def _set_aside(self, rows: list[int]) -> Self:
+        """Other photos have taken these ones' paths. Each gets a path that no file has, until it is found again."""
+        paths, taken = list(self.paths), set(self.paths)
+        for row in rows:
+            file = Path(paths[row])
+            aside = (str(file.parent / f"(replaced {number})" / file.name) for number in count(1))
+            paths[row] = next(path for path in aside if path not in taken)
+            taken.add(paths[row])
         return replace(self, paths=paths)
 
     def are_missing(self) -> np.ndarray:

@@ -1,13 +1,13 @@
 """Which settings a run goes on with, and which changes it refuses."""
 
-import filecmp
 import logging
 
 from comex_fast.config import LOCATIONS, NAMES, Config, Execution, flag
 from comex_fast.errors import InputError
+from comex_fast.fast_recipe import PLANNED
 from comex_fast.files import check_place
 from comex_fast.presets import chosen_settings
-from comex_fast.runs.folder import RunFolder, weights_file
+from comex_fast.runs.folder import RunFolder, read_tensors, weights_file
 
 logger = logging.getLogger(__name__)
 _FREE = {*vars(Execution()), *LOCATIONS, "download", "all_classes"}
@@ -27,6 +27,12 @@ def as_begun(run: RunFolder, requested: Config) -> Config:
     if "method" in chosen and run.read_description()["format"] > 1:  # It may have chosen who answers.
         chosen.add("labels_from")
     return requested.with_defaults(**{name: stored[name] for name in stored.keys() - chosen - _FREE})
+
+
+def as_planned(run: RunFolder, requested: Config) -> Config:
+    """With what the run settled before its first stage, whatever the recipe would choose today."""
+    stored = run.read_config().settings()
+    return requested.with_defaults(**{name: stored[name] for name in PLANNED})
 
 
 def check_settings(run: RunFolder, config: Config) -> None:
@@ -53,4 +59,7 @@ def _has_same_pretraining(run: RunFolder, config: Config) -> bool:
     if not config.architecture.pretrained:
         return False
     source = weights_file(config.architecture.pretrained)
-    return source.is_file() and (not run.pretrained.exists() or filecmp.cmp(source, run.pretrained, shallow=False))
+    if not (source.is_file() and run.pretrained.exists()):
+        return source.is_file()
+    theirs, own = read_tensors(source) if source.suffix == ".safetensors" else {}, read_tensors(run.pretrained)
+    return theirs.keys() == own.keys() and all(theirs[name].equal(own[name]) for name in own)

@@ -1,9 +1,10 @@
 """Tells a user's edits to a CSV file from what an old copy of it brings back.
 
-A spreadsheet saves the whole file as it was when it was opened. So a saved file is compared with the version that it
-was made from, which is taken to be the one that it differs from least.
+A spreadsheet saves the whole file as it was when it was opened. So the file's header has a stamp of the answers that it
+was written with, and only what differs from those is an edit.
 """
 
+import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class Saved(NamedTuple):
     written: Cells
     implied: Cells
     """The cells of rows that it is too old to have. They stay as they are."""
+    stamp: int | None = None
 
     @property
     def cells(self) -> Cells:
@@ -36,6 +38,11 @@ class Difference(NamedTuple):
     """The cells that the file has as an older version did."""
 
 
+def stamp_of(cells: Cells) -> int:
+    """It follows from the cells alone, so it outlasts a lost journal. It is a sum, and so can follow each change."""
+    return sum(zlib.crc32(ascii(cell).encode()) for cell in cells.items() if cell[1]) % 2**32
+
+
 def cells_after(versions: Sequence[Version]) -> Cells:
     return {key: value for version in versions for key, value in version.cells.items()}
 
@@ -46,22 +53,34 @@ def changed_cells(before: Cells, after: Cells) -> Cells:
 
 def compare(versions: Sequence[Version], saved: Saved) -> Difference:
     changed = changed_cells(cells_after(versions), saved.cells)
-    count = _nearest(versions, saved.written) if changed else len(versions)
-    origin = cells_after(versions[:count])
-    reverted = {key: value for key, value in changed.items() if value == origin.get(key, "")}
+    outdated = _outdated(versions, saved, changed) if changed else {}
+    return Difference({key: value for key, value in changed.items() if key not in outdated}, outdated)
+
+
+def _outdated(versions: Sequence[Version], saved: Saved, changed: Cells) -> Cells:
+    if (count := _origin(versions, saved.stamp)) is not None:
+        # A spreadsheet that is saved again also brings back what it saved before.
+        origin = cells_after(versions[:count])
+        typed = {cell for version in versions[count:] if version.is_typed for cell in version.cells.items()}
+        return {key: value for key, value in changed.items() if value == origin.get(key, "") or (key, value) in typed}
+
+    # A script has written it afresh. That may change whatever was typed, but it may not know of the page's answers.
+    if not any(saved.cells.values()) and versions[0].cells:  # Nobody starts a new file in order to leave it empty.
+        return {}
+    held = {cell for version in versions for cell in version.cells.items()}
     is_typed = {key: version.is_typed for version in versions for key in version.cells}
-    # Users know of what they typed themselves, and nobody starts a new file in order to leave it empty.
-    if all(is_typed[key] for key in reverted) or not (count or any(saved.cells.values())):
-        return Difference(changed, {})
-    return Difference({key: value for key, value in changed.items() if key not in reverted}, reverted)
+    return {
+        key: value
+        for key, value in changed.items()
+        if not is_typed.get(key, True) and (not value or (key, value) in held)
+    }
 
 
-def _nearest(versions: Sequence[Version], cells: Cells) -> int:
-    """How many versions lead up to the one that is most like `cells`. It is 0 for a file that was begun afresh."""
-    held, distances = Cells(), [sum(map(bool, cells.values()))]
+def _origin(versions: Sequence[Version], stamp: int | None) -> int | None:
+    """How many versions lead up to the last one with this stamp."""
+    held, stamps = Cells(), [0]
     for version in versions:
-        now = {key: cells.get(key, "") for key in version.cells}
-        gained = sum((now[key] == value) - (now[key] == held.get(key, "")) for key, value in version.cells.items())
-        distances.append(distances[-1] - gained)
+        replaced = {key: held.get(key, "") for key in version.cells}
+        stamps.append((stamps[-1] - stamp_of(replaced) + stamp_of(version.cells)) % 2**32)
         held |= version.cells
-    return min(reversed(range(len(distances))), key=distances.__getitem__)
+    return max((count for count, own in enumerate(stamps) if own == stamp), default=None)

@@ -52,11 +52,14 @@ def of_phase(phase: Phase, model: ModelWithHeads, config: Config) -> int:
 
 
 def of_renewals(phase: Phase, model: Model) -> int:
-    """The passes over each image and its mirror that stored targets will take. A run counts them as they come."""
-    if not phase.target_epochs:
-        return 0
+    """All that stored targets will take. A run counts them as they come."""
     renewals = sum(map(phase.renews_targets, range(phase.epochs))) + bool(phase.head_epochs)
-    return 2 * renewals * summarised_images(phase.sampler.task) * of_image(model, phase.full_size, trains=False)
+    return renewals and renewals * of_renewal(phase, model)
+
+
+def of_renewal(phase: Phase, model: Model) -> int:
+    """The passes over each image and its mirror."""
+    return 2 * summarised_images(phase.sampler.task) * of_image(model, phase.full_size, trains=False)
 
 
 def of_image(model: Model, size: int, *, trains: bool) -> int:

@@ -6,42 +6,55 @@ them through the augmentation. The experts also learn here to answer as one for 
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
-from comex_fast.data.batching.sampling import Sampler
 from comex_fast.machine.world import World
 from comex_fast.method.stored_targets import StoredDiscovery
 from comex_fast.runs.folder import RunFolder
+from comex_fast.training import arithmetic
 from comex_fast.training.phases import Phase
+from comex_fast.training.renewal import Seen
 
 _RATE = 5e-3
+# A few epochs of a small set are too few steps for its smallest class.
+_FEWEST_STEPS = 200
 
 
-def fit_heads(
-    objective: StoredDiscovery, features: Tensor, labels: Tensor, phase: Phase, world: World, run: RunFolder
-) -> None:
-    """`features` are of the base rows that have `labels`, and then of every novel row."""
+def fit_heads(objective: StoredDiscovery, seen: Seen, phase: Phase, world: World, run: RunFolder) -> None:
     if world.is_first:
-        steps = phase.head_epochs * phase.sampler.steps_per_epoch
-        with FlopCounterMode(display=False) as counter:
-            _train(objective, features.to(labels.device), labels, phase.sampler, steps)
-        run.ledger.enter("heads", flop=counter.get_total_flops())
+        run.ledger.enter("heads", flop=_train(objective, seen, phase))
     for tensor in objective.experts.state_dict().values():
         world.share(tensor)
 
 
-def _train(objective: StoredDiscovery, features: Tensor, labels: Tensor, sampler: Sampler, steps: int) -> None:
-    experts, rng = objective.experts, np.random.default_rng([*sampler.seed, 2])
+def _train(objective: StoredDiscovery, seen: Seen, phase: Phase) -> int:
+    """Returns its FLOP."""
+    experts, sampler, task = objective.experts, phase.sampler, phase.sampler.task
+    steps, rng = (
+        max(_FEWEST_STEPS, phase.head_epochs * sampler.steps_per_epoch),
+        np.random.default_rng([*sampler.seed, 2]),
+    )
+    base = rng.integers(len(seen.base), size=(steps, sampler.base_rows))
+    novel = rng.integers(len(task.novel), size=(steps, sampler.novel_rows))
+    columns = [task.base_labels[seen.base][base], novel]
+    if sampler.tells_rows:
+        rows = np.hstack([task.base[seen.base][base], task.novel[novel]])
+        columns += [task.indices[rows], np.full((steps, 1), phase.epochs - 1)]
+    device = objective.targets.device
+    places, labels = (torch.from_numpy(np.hstack(own)).to(device) for own in ([base, len(seen.base) + novel], columns))
+
+    features = seen.features.to(device)
     optimiser = torch.optim.Adam([*experts.novel, *experts.projectors.parameters()], _RATE)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
-    bases = labels.new_tensor(rng.integers(len(labels), size=(steps, sampler.base_rows)))
-    novels = labels.new_tensor(rng.integers(len(objective.targets), size=(steps, sampler.novel_rows)))
     objective.train()
-    for base, novel in zip(bases, novels, strict=True):
-        rows = features[torch.cat([base, len(labels) + novel])]
-        objective.loss_as_one(rows[None], torch.cat([labels[base], novel])).backward()
+
+    def take(step: int) -> None:
+        objective.loss_as_one(features[places[step]][None], labels[step]).backward()
         optimiser.step()
         schedule.step()
         objective.zero_grad()
         experts.normalise_prototypes()
+
+    each_step = arithmetic.count(lambda: take(0))
+    for step in range(1, steps):
+        take(step)
+    return steps * each_step

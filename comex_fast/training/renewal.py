@@ -1,5 +1,7 @@
 """Makes the stored targets anew, by clustering the whole novel set in the encoder's present features."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,13 +19,17 @@ _MOST_BASE_IMAGES = 10_000
 _CLASS_STARTS = 8
 
 
+class Seen(NamedTuple):
+    base: np.ndarray
+    """Places in the task's base images."""
+    features: Tensor
+    """Of those, and then of every novel image."""
+
+
 def renew_targets(
     objective: StoredDiscovery, source: LiveFeatures, task: Task, epoch: int, seed: int, run: RunFolder
-) -> tuple[Tensor, Tensor]:
-    """After the first time, the clusters start from the last ones, and so keep their numbers.
-
-    Returns the features of some base images and then of the novel ones, and those base images' labels.
-    """
+) -> Seen:
+    """After the first time, the clusters start from the last ones, and so keep their numbers."""
     world, settings, sizes = source.machine.world, objective.settings, objective.experts.clusters
     if not epoch:
         objective.experts.share_base_prototypes()
@@ -47,7 +53,7 @@ def renew_targets(
         if not epoch:
             write_tensors(run.first_clusters, {"clusters": classes.argmax(1)})
     world.share(objective.targets)
-    return features, labels
+    return Seen(base, features)
 
 
 def summarised_images(task: Task) -> int:

@@ -44,10 +44,12 @@ class Step:
         *,
         one_graph: bool = True,
         muon_scale: float | None = None,
+        decays_vectors: bool = True,
     ) -> None:
         """Without `one_graph`, code that cannot be compiled runs eagerly between the parts that can.
 
         With a `muon_scale`, Muon trains the encoder's convolutions at that multiple of the encoder's rate.
+        Without `decays_vectors`, biases and the norms' gains have no weight decay.
         """
         device = runtime.device
         self.runtime, self.experts = runtime, objective.experts
@@ -70,6 +72,8 @@ class Step:
         if encoder_lr_scale != 1:
             slowed = for_sgd(embedder)
             groups = [{"params": objective.trained_parameters()}, {"params": slowed, "lr": self.encoder_rate}]
+        if not decays_vectors:
+            groups = [part for group in groups for part in _vectors_apart(group)]
         self.optimiser = torch.optim.SGD(groups, self.learning_rate, momentum, weight_decay=weight_decay, fused=True)
         # Fused SGD would create these uninitialised, and leave them so if the scaler skips the first step.
         self.momenta = [torch.zeros_like(parameter) for parameter in trained if momentum]
@@ -140,6 +144,13 @@ class Step:
         torch.set_rng_state(state["cpu_random_state"])
         if state["cuda_random_state"] is not None and self.runtime.device.type == "cuda":
             torch.cuda.set_rng_state(state["cuda_random_state"], self.runtime.device)
+
+
+def _vectors_apart(group: dict[str, Any]) -> list[dict[str, Any]]:
+    """A group of the optimiser as those of its matrices, and of its vectors without decay."""
+    matrices, vectors = ([own for own in group["params"] if (own.ndim > 1) == is_matrix] for is_matrix in (True, False))
+    parts = group | {"params": matrices}, group | {"params": vectors, "weight_decay": 0.0}
+    return [part for part in parts if part["params"]]
 
 
 def backward_as_eagerly() -> AbstractContextManager:

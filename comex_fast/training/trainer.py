@@ -23,7 +23,7 @@ from comex_fast.training.head_fitting import fit_heads
 from comex_fast.training.kernel_choice import KernelChoice
 from comex_fast.training.loop import fit
 from comex_fast.training.phases import Phase, plan_discovery
-from comex_fast.training.renewal import renew_targets
+from comex_fast.training.renewal import Seen, renew_targets
 from comex_fast.training.step import Step
 from comex_fast.training.token_feed import TokenEmbedder
 from comex_kernels import class_attention
@@ -57,6 +57,7 @@ class Trainer:
         if isinstance(embedder, Embedder):
             embedder.use(EncoderOps.on(runtime.backend, **replaced))
         if isinstance(embedder, TokenEmbedder):
+            embedder.block.last_norms.requires_grad_(not phase.schedule.as_simgcd)
             embedder.block.attend = partial(class_attention, backend=replaced.get("class_attention", runtime.backend))
         ops = Ops.on(runtime.backend, **replaced)
         objective = phase.objective(self.model.experts, self.config.objective, ops)
@@ -67,7 +68,12 @@ class Trainer:
         has_callers_code = self.extensions.are_used or isinstance(self.model.encoder, OwnEncoder)
         schedule = phase.schedule
         muon_scale = schedule.muon_lr / schedule.base_lr if schedule.optimiser == "muon" else None
-        return Step(embedder, objective, runtime, world, *rates, one_graph=not has_callers_code, muon_scale=muon_scale)
+        return Step(
+            *(embedder, objective, runtime, world, *rates),
+            one_graph=not has_callers_code,
+            muon_scale=muon_scale,
+            decays_vectors=not (schedule.as_simgcd and phase.sampler.novel_rows),
+        )
 
     def fit(self, phase: Phase, run: RunFolder) -> Tensor:
         """Run the phase from its checkpoint to its end. Returns each head's loss in the last epoch."""
@@ -75,15 +81,14 @@ class Trainer:
         if self.extensions.are_used and phase.sampler.novel_rows:
             phase = replace(phase, sampler=replace(phase.sampler, tells_rows=True))
 
-        def renew(epoch: int) -> tuple[Tensor, Tensor]:
+        def renew(epoch: int) -> Seen:
             seen = renew_targets(*self._stored_parts(step), phase.sampler.task, epoch, self.config.schedule.seed, run)
             step.learner.train()
             return seen
 
         losses = fit(phase, step, self.feed, run, self.config, self.machine.world, renew)
         if phase.head_epochs:
-            (objective, _), (features, labels) = self._stored_parts(step), renew(phase.epochs)
-            fit_heads(objective, features, labels, phase, self.machine.world, run)
+            fit_heads(self._stored_parts(step)[0], renew(phase.epochs), phase, self.machine.world, run)
         return losses
 
     def _stored_parts(self, step: Step) -> tuple[StoredDiscovery, LiveFeatures]:

@@ -84,6 +84,7 @@ def queue_aggregate(
     _require_positive(temperature=temperature, sharp=sharp)
     _require_equal("feature widths", feats=feats.shape[-1], queue_feats=queue_feats.shape[-1])
     _require_equal("queue lengths", queue_feats=queue_feats.shape[-2], queue_targets=queue_targets.shape[-2])
+    _require_constant(alpha=alpha)
     if not 0 <= alpha <= 1:
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha}")
     if targets is not None:
@@ -196,7 +197,15 @@ def _require_matrices(**tensors: Tensor) -> None:
             raise ValueError(f"{name} needs at least two axes, but its shape is {tuple(tensor.shape)}")
 
 
+def _require_constant(**values: object) -> None:
+    for name, value in values.items():
+        if isinstance(value, Tensor) and value.requires_grad:
+            advice = "To learn a temperature, divide the logits or the features by it, and pass 1"
+            raise TypeError(f"{name} is a constant of this op, so it would get no gradient. {advice}")
+
+
 def _require_positive(**values: float) -> None:
+    _require_constant(**values)
     for name, value in values.items():
         if not value > 0:
             raise ValueError(f"{name} must be positive, not {value}")

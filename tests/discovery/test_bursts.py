@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from comex_fast.discovery import bursts as module
 from comex_fast.discovery.bursts import find_bursts
 from comex_fast.discovery.survey import survey
 from helpers import blobs
@@ -39,8 +38,8 @@ def test_bursts_are_found_in_any_order(noise, seed):
     assert same_groups(of_base, base_origins) and same_groups(of_pile, origins[order])
 
 
-def test_later_blocks_are_searched_too(monkeypatch):
-    monkeypatch.setattr(module, "_BLOCK", 15)
+def test_bursts_are_found_across_the_cells_of_a_large_set(monkeypatch):
+    monkeypatch.setattr("comex_fast.discovery.neighbours._ROWS_IN_A_CELL", 80)
     pile, origins = repeated(PILE, 5)
     assert same_groups(bursts_of(BASE, LABELS, pile)[1], origins)
 

@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.nn.functional import conv2d
 
+from comex_fast.config import Preprocessing
 from comex_fast.encoders import winograd
-from comex_fast.encoders.poolnet import PoolNet
+from comex_fast.encoders.from_scratch import deepnet
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 3), (4, 4), (6, 6), (7, 12), (16, 5)])
@@ -18,10 +19,10 @@ def test_it_is_the_direct_convolution_forwards_and_backwards(size):
         assert (got - wanted).abs().max() < 1e-5 * wanted.abs().max()
 
 
-def test_poolnet_gives_the_same_features_with_either_convolution(monkeypatch):
+def test_deepnet_gives_the_same_features_with_either_convolution(monkeypatch):
     torch.manual_seed(0)
-    network, images = PoolNet(), torch.randn(6, 3, 20, 20)
+    network, images = deepnet(Preprocessing(20), 16).network, torch.randn(6, 3, 20, 20)
     network.patches.fit(images)
-    fast = network.layer_means(images)
+    fast = network.with_layers(images)[1]
     monkeypatch.setattr(winograd, "suits", lambda _: False)
-    torch.testing.assert_close(fast, network.layer_means(images), atol=1e-4, rtol=0)
+    torch.testing.assert_close(fast, network.with_layers(images)[1], atol=1e-4, rtol=0)

@@ -57,14 +57,12 @@ def test_a_copy_of_names_from_before_a_new_class_takes_no_name_back(run):
     assert review.labels() == before
 
 
-def test_a_file_that_is_typed_back_to_an_earlier_state_waits_for_the_user_s_word(run):
+def test_a_file_that_is_typed_back_to_an_earlier_state_is_no_old_copy(run):
     review, names = comex_fast.open_review(run), run / "names.csv"
     review.rename("novel-0", "heron")
     review.rename("heron", "egret")
     names.write_bytes(names.read_bytes().replace(b"egret", b"heron"))
-    assert list(review.removed().names.values()) == ["heron"] and sizes(review)["egret"] == 70
-    review.accept_removal()
-    assert sizes(review)["heron"] == 70
+    assert not review.removed() and sizes(review)["heron"] == 70
 
 
 def test_a_name_that_is_used_again_is_a_new_class(run):
@@ -121,8 +119,8 @@ def test_undo_reaches_across_refine_and_a_restart(mixed):
 def test_a_half_of_a_split_class_merges_whole(run):
     review = comex_fast.open_review(run)
     review.split("novel-0")
-    half = sizes(review)["novel-0 (2)"]
-    review.rename("novel-0 (2)", "café")
+    half = sizes(review)["novel-3"]
+    review.rename("novel-3", "café")
     assert half > 5 and (sizes(review)["café"], sizes(review)["novel-0"]) == (8 + half, 70 - half)
 
 

@@ -9,7 +9,6 @@ from urllib.request import urlopen
 import pytest
 
 import comex_fast
-from comex_fast.review.views import photo_id
 from helpers import KNOWN, PROGRAM, album_config, correct, labels_of, photos_of, read_rows
 
 pytest.importorskip("flask")
@@ -24,6 +23,10 @@ START = {"novel-0": 70, "novel-1": 30, "novel-2": 15, KNOWN[0]: 8, "café": 8, "
 def client(run):
     app = create_app(comex_fast.open_review(run), lambda progress: refine(run), lambda folder: 0, "secret")
     return app.test_client()
+
+
+def first_id(client):
+    return client.get("/secret/api/gallery?label=novel-2").json["ids"][0]
 
 
 def without(*names):
@@ -157,7 +160,7 @@ def test_an_old_copy_of_a_file_takes_no_answer_back_unless_the_user_says_so(open
 
 
 def test_the_server_refuses_other_hosts_origins_and_files(run, client):
-    own = photo_id(photos_of(run, "small")[0])
+    own = first_id(client)
     discard = {"json": {"photos": [own], "label": "(discard)"}}
     assert client.get(f"/secret/photo/small/{own}").mimetype == "image/jpeg"
     refused = [
@@ -167,7 +170,7 @@ def test_the_server_refuses_other_hosts_origins_and_files(run, client):
         client.post("/secret/api/move", headers={"Origin": "null"}, **discard),
         client.post("/secret/api/undo", data="{}"),
         client.post("/secret/api/move", json={"photos": 3}),
-        client.get(f"/secret/photo/small/{photo_id(str(run / 'config.json'))}"),
+        client.get("/secret/photo/small/config.json"),
         client.get("/secret/static/../server.py"),
     ]
     assert [response.status_code for response in refused] == [400, 403, 403, 403, 415, 400, 404, 404]
@@ -176,7 +179,7 @@ def test_the_server_refuses_other_hosts_origins_and_files(run, client):
 
 @pytest.mark.parametrize("start", ["", "/secre", "/secrets"])
 def test_nothing_is_served_without_the_secret(run, client, start):
-    own = photo_id(photos_of(run, "small")[0])
+    own = first_id(client)
     refused = [client.get(start + route) for route in ("/", "/api/overview", f"/photo/small/{own}")]
     refused += [client.post(f"{start}/api/move", json={"photos": [own], "label": "(discard)"})]
     assert {response.status_code for response in refused} == {403} and not (run / "corrections.csv").exists()

@@ -12,16 +12,6 @@ def discarded(run):
     return [path for path, label in comex_fast.open_review(run).labels().items() if label == "(discard)"]
 
 
-def test_a_name_typed_outside_a_box_changes_nothing(opened, run):
-    with opened(run) as tab:
-        tab.click(".photo")
-        before = tab.sizes()
-        tab.page.keyboard.type("sandpiper gull", delay=60)
-        tab.press("Enter")
-        assert tab.sizes() == before and "nothing was typed" in tab.text("#error")
-        assert tab.page.is_disabled("#undo") and not tab.page.locator("dialog[open]").count()
-
-
 def test_a_double_press_gives_one_answer(opened, run):
     def answer_twice(tab, name, twice):
         tab.page.fill("#reply", name)
@@ -45,12 +35,7 @@ def test_the_enlarged_photo_is_the_one_that_is_discarded(opened, run):
         tab.page.dblclick(".photo:nth-child(5)")
         first = tab.text("#large-path")
         tab.click("#large-discard")
-        tab.click(".photo")
-        tab.page.dblclick(".photo:nth-child(9)")
-        second = tab.text("#large-path")
-        tab.press("Escape")
-        tab.click("#discard")
-    assert sorted(discarded(run)) == sorted([first, second])
+    assert discarded(run) == [first]
 
 
 def test_select_all_takes_the_photos_that_are_not_shown_yet(opened, run, monkeypatch):

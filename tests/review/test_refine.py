@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -136,7 +137,7 @@ def test_a_spreadsheet_s_file_keeps_its_form_and_notes(run):
     review = comex_fast.open_review(run)
     review.move([second.replace('""', '"'), third.replace('""', '"')], "a;b")
     after = text.replace(f'heron;;"{relative}"', f'"a;b";;"{relative}"') + f'"a;b";;"{third}"\r\n'
-    assert (run / "corrections.csv").read_bytes() == after.encode()
+    assert re.sub(rb";version \w{8}", b"", (run / "corrections.csv").read_bytes(), count=1) == after.encode()
 
 
 def test_added_photos_join_old_classes_or_form_new_ones(run, tmp_path, encoded):

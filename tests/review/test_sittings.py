@@ -21,8 +21,9 @@ from comex_fast import InputError
 from comex_fast.csv_editing import edit_table
 from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, read_table
 from comex_fast.inference.naming import DISCARD, NAMES_COLUMNS
+from comex_fast.jobs.locating import locate
 from comex_fast.review import views
-from helpers import more_photos
+from helpers import contents_in, more_photos
 
 NAMES = st.sampled_from(["heron", "egret", "007", "=x", "red", "green"])
 PICKS = st.integers(0, 99)
@@ -57,7 +58,8 @@ class Sitting(RuleBasedStateMachine):
         shutil.copytree(start, self.root)
         self.run, self.review = self.root / "run", comex_fast.open_review(self.root / "run")
         self.labels = by_name(self.review.labels())
-        self.said, self.history, self.copies, self.earlier_cells = {}, [], {}, set()
+        self.said, self.history, self.copies = {}, [], {}
+        self.contents = contents_in(self.root / "pile")
         self.folders, self.waiting = [self.root / "pile"], [self.root / "later1", self.root / "later0"]
 
     def path(self, pick):
@@ -86,12 +88,9 @@ class Sitting(RuleBasedStateMachine):
         return [tuple(cells) for _, cells in read_table(self.run / "names.csv", *NAMES_COLUMNS)]
 
     def type_into(self, file, columns, key, text):
-        """A file that is typed back to an earlier state is an old copy of itself. The page asks, and the user says."""
         self.review.restore()
         edit_table(self.run / file, *columns, {key: text}, str)
-        if self.review.removed():
-            assert (Path(key).name, text) in self.earlier_cells
-            self.review.accept_removal()
+        assert not self.review.removed()
 
     def follow(self, old, new):
         self.said = {name: new if label == old else label for name, label in self.said.items()}
@@ -99,7 +98,7 @@ class Sitting(RuleBasedStateMachine):
     def allow_naming_of(self, path, before, label):
         """A label on a photo of an unnamed cluster may be that cluster's name, and then all its photos have it."""
         cluster = before[Path(path).name]
-        if cluster.startswith("novel-") and cluster not in self.labels.values():
+        if re.fullmatch(r"novel-\d+|.* \(\d+\)", cluster) and cluster not in self.labels.values():
             self.follow(cluster, label)
 
     @rule(pick=PICKS, name=NAMES | st.just(DISCARD))
@@ -109,6 +108,15 @@ class Sitting(RuleBasedStateMachine):
     @rule(pick=PICKS, other=PICKS)
     def merge(self, pick, other):
         self.rename(self.label(pick), self.label(other))
+
+    @rule(pick=PICKS, other=PICKS)
+    def merge_and_split(self, pick, other):
+        (label, into), before, said = map(self.label, (pick, other)), self.labels, self.said
+        if label not in ("", DISCARD, "red", "green", into) and into not in ("", DISCARD):
+            self.rename(label, into)
+            self.act(lambda: self.review.split(into))
+            assert self.labels == before
+            self.said = said
 
     def rename(self, label, name):
         before = self.act(lambda: self.review.rename(label, name))
@@ -122,11 +130,13 @@ class Sitting(RuleBasedStateMachine):
         before = self.act(lambda: self.review.split(label))
         changes = {(before[photo], own) for photo, own in self.labels.items() if own != before[photo]}
         assert len(changes) <= 1 and all(old == label and new not in before.values() for old, new in changes)
+        self.said = {photo: self.labels[photo] for photo in self.said}  # A merged class takes its answers back.
 
     @rule(picks=st.lists(PICKS, min_size=1, max_size=6), to=NAMES | PICKS | st.just(DISCARD))
     def move(self, picks, to):
         paths, label = list(map(self.path, picks)), to if isinstance(to, str) else self.label(to)
         before = self.act(lambda: self.review.move(paths, label), by_name(dict.fromkeys(paths, label)))
+        assert all(own in (before[photo], label) for photo, own in self.labels.items())
         gone = {photo for photo, own in self.labels.items() if own == DISCARD != before[photo]}
         assert gone <= {Path(path).name for path in paths}
 
@@ -146,6 +156,12 @@ class Sitting(RuleBasedStateMachine):
         self.review.undo()
         (earlier, self.said), self.labels = self.history.pop(), by_name(self.review.labels())
         assert {photo: self.labels[photo] for photo in earlier} == earlier
+
+    @precondition(lambda self: self.history)
+    @rule()
+    def undo_and_redo(self):
+        self.review.undo()
+        self.review.redo()
 
     @rule()
     def restart(self):
@@ -193,12 +209,14 @@ class Sitting(RuleBasedStateMachine):
     @rule()
     def add(self):
         self.folders.append(self.waiting.pop())
+        self.contents |= contents_in(self.folders[-1])
         comex_fast.refine(self.run, add=self.folders[-1])
         before, self.labels = self.labels, by_name(self.review.labels())
         assert self.labels.keys() == before.keys() | {file.name for file in self.folders[-1].glob("*/*")}
         assert all(self.labels[photo] == own or not own for photo, own in before.items())
         self.check_results()
 
+    @precondition(lambda self: self.folders)
     @rule(pick=PICKS, is_found=st.booleans())
     def move_a_folder(self, pick, is_found):
         folder = self.folders[pick := pick % len(self.folders)]
@@ -211,14 +229,26 @@ class Sitting(RuleBasedStateMachine):
         comex_fast.evaluate(self.run, report=True)
         self.check_results()
 
-    @rule()
-    def sort(self):
+    @rule(place=st.sampled_from(["sorted", "."]))
+    def keep_only_the_sorted_copies(self, place):
+        self.sort(link=False)
+        for folder in self.folders[:]:
+            if contents_in(folder) <= contents_in(self.root / "sorted"):
+                shutil.rmtree(folder)
+                self.folders.remove(folder)
+        with suppress(InputError):
+            locate(self.run, self.root / place)
+
+    @rule(link=st.booleans())
+    def sort(self, link):
         present = {Path(path).name for path in self.review.labels() if Path(path).exists()}
         if present:
-            comex_fast.sort(self.run, self.root / "sorted")
+            comex_fast.sort(self.run, self.root / "sorted", link)
         files = [(file.name, file.parent.name) for file in self.root.glob("sorted/*/*") if file.name in present]
         wanted = [(photo, self.labels[photo] or "(no class)") for photo in present if self.labels[photo] != DISCARD]
-        assert sorted(files) == sorted(wanted)
+        # A discarded photo's file stays if it has become that photo's own.
+        own = {Path(path).name for path in self.review.labels() if "sorted" in Path(path).parts}
+        assert sorted(file for file in files if self.labels[file[0]] != DISCARD or file[0] not in own) == sorted(wanted)
 
     def check_results(self):
         kept = {photo: label for photo, label in self.labels.items() if label != DISCARD}
@@ -231,11 +261,14 @@ class Sitting(RuleBasedStateMachine):
         assert page["unapplied"] == 0
 
     @invariant()
+    def no_photo_is_lost(self):
+        assert self.contents <= contents_in(self.root, without=self.run)
+
+    @invariant()
     def only_an_action_changes_a_label_and_the_user_s_word_stands(self):
         assert by_name(self.review.labels()) == self.labels
         assert {photo: self.labels[photo] for photo in self.said} == self.said
         assert bool(self.review.undoable()) == bool(self.history)
-        self.earlier_cells.update(self.said.items(), self.names())
 
 
 def test_no_sitting_loses_or_bends_what_the_user_said(start, monkeypatch):

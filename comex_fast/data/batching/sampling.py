@@ -58,7 +58,7 @@ class Sampler:
         wanted = round(rows * (schedule.base_share or base / (base + novel)))
         # Both sets get a row, and neither more rows than it has images.
         base_rows = min(max(wanted, 1, rows - novel), rows - 1, base)
-        steps = base // base_rows if schedule.base_share else (base + novel) // rows
+        steps = base // base_rows if schedule.base_share and not schedule.as_simgcd else (base + novel) // rows
         if has_stored_targets:
             steps = novel // (rows - base_rows)
         return cls(task, base_rows, rows - base_rows, steps, (schedule.seed, 1), has_stored_targets)

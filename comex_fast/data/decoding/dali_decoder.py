@@ -31,7 +31,7 @@ def define_graph(pipeline: Pipeline, *, on_gpu: bool, hw_decoder_load: float, la
         # Each batch is run to its end before its bytes are dropped, so DALI needs no copy of them.
         files = fn.external_source(name="files", dtype=types.UINT8, ndim=1, no_copy=True)
         placement = on_the_gpu if on_gpu else {"device": "cpu"}
-        pipeline.set_outputs(fn.decoders.image(files, output_type=types.RGB, **placement))
+        pipeline.set_outputs(fn.decoders.image(files, output_type=types.RGB, adjust_orientation=False, **placement))
     return pipeline
 
 

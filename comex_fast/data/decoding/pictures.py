@@ -88,7 +88,8 @@ def open_picture(path: str | Path, content: bytes | None = None) -> Image.Image:
     if path.suffix.lower() in (".heic", ".heif", ".hif") and "HEIF" not in Image.OPEN:
         raise Unreadable("HEIC needs the package pi-heif")
     if content is None and path.is_dir():
-        next(path.iterdir(), None)  # A folder is listed only if it cannot be read, and this raises the reason.
+        next(path.iterdir(), None)  # A folder is listed only if it cannot be read, which this raises, or else:
+        raise Unreadable("it is a folder, of another program's previews")
     if content is None and path.exists() and not path.is_file():
         raise Unreadable("it is not a regular file")
     named = Image.registered_extensions().get(path.suffix.lower(), "")
@@ -119,10 +120,18 @@ def upright_rgb(image: Image.Image, least: int | None = None, exif: Image.Exif |
 
 
 def orientation(image: Image.Image, exif: Image.Exif | None = None) -> int:
-    """EXIF's number, from 1 for upright to 8. Metadata that cannot be read costs no picture."""
+    """EXIF's number, from 1 for upright to 8. Metadata that cannot be read costs no picture.
+
+    It alone decides how a picture is turned. The fast decoders turn none, and get only those that are upright.
+    """
     with suppress(Exception):
         return int((image.getexif() if exif is None else exif)[ExifTags.Base.Orientation])
     return 1
+
+
+def png_may_be_turned(content: bytes) -> bool:
+    """Whether it has any chunk that `orientation` reads. One may follow the pixels, so asking would decode them."""
+    return any(mark in content for mark in (b"eXIf", b"tEXtexif", b"Raw profile type exif", b"XML:com.adobe.xmp"))
 
 
 def why_unreadable(path: str, content: bytes | None = None) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from comex_fast.data.decoding.pictures import (
     HUGE_PIXELS,
@@ -15,6 +16,8 @@ from comex_fast.data.decoding.pictures import (
     Unreadable,
     open_picture,
     orientation,
+    png_may_be_turned,
+    read_picture,
     read_with_size,
 )
 from comex_fast.data.decoding.repair import JPEG_END, JPEG_START, PNG_END, PNG_START, has_jpeg_end
@@ -51,6 +54,20 @@ def file_digest(path: str) -> int:
         return _shortened(hashlib.file_digest(file, "sha256").digest())
 
 
+def holds(path: str, digest: int) -> bool:
+    """Whether a file is there, with this content."""
+    with suppress(OSError):
+        return file_digest(path) == digest
+    return False
+
+
+def read_photo(path: str, digest: int, least: int) -> Image.Image:
+    """As `read_picture`, unless another photo has taken this one's path."""
+    if not holds(path, digest):
+        raise Unreadable("it is no longer there")
+    return read_picture(path, least)
+
+
 def complete_format(content: np.ndarray) -> str | None:
     """JPEG or PNG, if these bytes begin and end as one does."""
     head, tail = content[:8].tobytes(), content[-8:].tobytes()
@@ -63,9 +80,10 @@ def _from_header(image: Any) -> tuple[int, int, Kind] | None:
     """None where only decoding can tell."""
     (width, height), is_plain = image.size, image.mode in ("RGB", "L") and not image.has_transparency_data
     if image.format == "PNG":
-        # 16-bit colour also has mode RGB, and asking a PNG for its EXIF decodes it.
-        is_plain &= image.tile[0].args == image.mode and "exif" not in image.info
-        return (width, height, Kind.PLAIN) if is_plain and _ends_with(image.fp, PNG_END) else None
+        content = Path(image.filename).read_bytes()
+        is_plain &= image.tile[0].args == image.mode  # 16-bit colour also has mode RGB.
+        is_plain &= content.endswith(PNG_END) and not png_may_be_turned(content)
+        return (width, height, Kind.PLAIN) if is_plain else None
     if image.format in ("JPEG", "MPO"):
         if is_plain and image.format == "JPEG" and orientation(image) == 1 and _ends_with(image.fp, JPEG_END):
             return width, height, Kind.PLAIN

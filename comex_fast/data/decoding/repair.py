@@ -54,7 +54,7 @@ def _bare_jpeg(content: bytes) -> tuple[bytes, bytes]:
         if kind not in _METADATA_SEGMENTS:
             parts.append(segment)
         elif segment[4:].startswith(b"Exif"):
-            exif = segment[4:]
+            exif = exif or segment[4:]  # Pillow goes by the first, too.
         start += len(segment)
     return b"".join([*parts, content[start:]]), exif
 

@@ -3,6 +3,7 @@
 import os
 import threading
 import unicodedata
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import default_loader
 from torchvision.transforms.v2.functional import to_pil_image
@@ -105,12 +106,18 @@ def read_labelled_dataset(dataset: Any, cache_dir: Path) -> tuple[dict[str, Imag
     """Each class's pictures, with the classes in the order of their labels, and all paths in the Dataset's order."""
     images, labels = read_dataset(dataset, "labelled", cache_dir)
     rows_of: dict[int | str, list[int]] = defaultdict(list)
+    names, names_in = own_class_names(dataset), dict[int, dict[int, str]]()
+    numbers = {name: number for number, name in names.items()}
     for row, label in enumerate(labels):
-        rows_of[_checked_label(label, f"labelled[{row}]")].append(row)
+        label, part = _checked_label(label, f"labelled[{row}]"), _part_of(dataset, row)
+        if id(part) not in names_in:
+            names_in[id(part)] = own_class_names(part)
+        if isinstance(label, int) and (name := names_in[id(part)].get(label)) and name != names.get(label):
+            label = numbers[name]
+        rows_of[label].append(row)
     if not rows_of:
         raise InputError("labelled is empty")
     ordered = sorted(rows_of, key=lambda label: (isinstance(label, str), label))
-    names = own_class_names(dataset)
     classes = {class_name(label, names): images.take(np.array(rows_of[label])) for label in ordered}
     if len(classes) < len(ordered):
         raise InputError("two of labelled's classes have one name")
@@ -118,15 +125,32 @@ def read_labelled_dataset(dataset: Any, cache_dir: Path) -> tuple[dict[str, Imag
 
 
 def own_class_names(dataset: Any) -> dict[int, str]:
-    """By number, as torchvision's and Hugging Face's Datasets have them, also behind a `Subset`."""
+    """By number, as torchvision's and Hugging Face's Datasets have them, also behind a `Subset`.
+
+    Each part of a `ConcatDataset` numbers its own classes. Where they disagree, all names are numbered in sorted order.
+    """
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
+    if isinstance(dataset, ConcatDataset):
+        pairs = {pair for part in dataset.datasets for pair in own_class_names(part).items()}
+        every_name = sorted({name for _, name in pairs})
+        return dict(pairs if len(pairs) == len(dict(pairs)) == len(every_name) else enumerate(every_name))
     if numbers := getattr(dataset, "class_to_idx", None):
         return {number: str(name) for name, number in numbers.items()}
     features = getattr(dataset, "features", None)
     columns = [features[key] for key in _LABEL_KEYS if key in features] if isinstance(features, Mapping) else []
     names = getattr(columns[0], "names", ()) if columns else getattr(dataset, "classes", ())
     return dict(enumerate(map(str, names)))
+
+
+def _part_of(dataset: Any, row: int) -> Any:
+    """The Dataset that gives this row, inside any that only choose or join rows."""
+    if isinstance(dataset, Subset):
+        return _part_of(dataset.dataset, int(dataset.indices[row]))
+    if isinstance(dataset, ConcatDataset):
+        place = bisect_right(dataset.cumulative_sizes, row)
+        return _part_of(dataset.datasets[place], row - [0, *dataset.cumulative_sizes][place])
+    return dataset
 
 
 def class_name(label: Any, names: dict[int, str]) -> str:

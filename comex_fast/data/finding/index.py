@@ -1,6 +1,7 @@
 """Lists pictures with their sizes and identities, and remembers those for as long as each file is unchanged."""
 
 import hashlib
+import logging
 import os
 import re
 from collections import defaultdict
@@ -14,12 +15,13 @@ import safetensors.numpy
 
 from comex_fast.cache_folder import make_private
 from comex_fast.data.decoding.probing import Kind, file_digest, probe
-from comex_fast.data.file_names import is_listed_file, is_listed_folder, pack_names, unpack_names
+from comex_fast.data.file_names import holds_previews, is_listed_file, is_listed_folder, pack_names, unpack_names
 from comex_fast.data.images import Images
-from comex_fast.errors import InputError
+from comex_fast.errors import InputError, some_of
 from comex_fast.files import replacing
 from comex_fast.progress_bars import with_progress
 
+logger = logging.getLogger(__name__)
 NO_CLASS_FOLDER = "it lies in no class folder"
 _READING_THREADS = 8
 _DEEPEST = 100
@@ -32,7 +34,7 @@ _STAMP, _SIZE, _KIND, _DIGEST, _COLUMNS = slice(0, 4), slice(4, 6), 6, 7, 8
 def walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
     """Each listed folder at any depth, with its listed files' paths, in sorted order. Links are followed once.
 
-    A folder that cannot be read comes last, as if it were a file, so that it is reported with the damaged ones.
+    A folder of previews, or one that cannot be read, comes last as if it were a file, and so is reported as skipped.
     """
     seen, refused, waiting = set(), [], [(os.fspath(folder), 0)]
     while waiting:  # os.walk recurses, which fails on deep folders.
@@ -47,7 +49,11 @@ def walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
         except OSError:
             refused.append(parent)
             continue
-        waiting += [(parent + os.sep + name, depth + 1) for name in reversed(folders)]
+        inner = [parent + os.sep + name for name in folders]
+        if previews := [path for path in inner if holds_previews(path, names)]:
+            logger.warning("These hold a program's previews, and are left out: %s", some_of(previews))
+        refused += previews
+        waiting += [(path, depth + 1) for path in reversed(inner) if path not in previews]
         yield parent, [parent + os.sep + name for name in names]
     if refused:
         yield str(folder), refused
@@ -102,7 +108,7 @@ def index_files(paths: Sequence[str], cache_dir: Path) -> Images:
         rows_in[path.rpartition(os.sep)[0]].append(row)
     records = np.zeros((len(paths), _COLUMNS), np.int64)
     for folder, rows in rows_in.items():
-        cache = index_place(cache_dir) / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.2.safetensors"
+        cache = index_place(cache_dir) / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.3.safetensors"
         records[rows] = _records([paths[row] for row in rows], cache)
     sizes, kinds = records[:, _SIZE].astype(np.int32), records[:, _KIND].astype(np.int32)
     return Images(list(paths), sizes, kinds, records[:, _DIGEST].copy())

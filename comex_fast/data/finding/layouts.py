@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from comex_fast.data.file_names import is_picture_name
 from comex_fast.data.finding.index import class_folders, list_files, loose_files
-from comex_fast.errors import InputError
+from comex_fast.errors import InputError, some_of
 
 Listings = dict[str, Callable[[], list[str]]]
 """For each class in sorted order, a function that gives its files' absolute paths."""
 _CUB_SPLIT = "train_test_split.txt"
+_DEEPEST_LAYOUT, _MOST_SEARCHED = 4, 50
 
 
 class Layout(NamedTuple):
@@ -29,12 +30,24 @@ def has_layout(root: Path) -> bool:
     return (root / "train").is_dir() or (root / _CUB_SPLIT).is_file()
 
 
+def nearby_layouts(root: Path) -> str:
+    """Words for the end of a refusal. A download often keeps the data set a few folders down."""
+    folders = [root]
+    for _ in range(_DEEPEST_LAYOUT):
+        folders = [folder / name for folder in folders for name in class_folders(folder)][:_MOST_SEARCHED]
+        if found := [str(folder) for folder in folders if has_layout(folder)]:
+            return f". Did you mean {some_of(found)}?"
+    if above := next(filter(has_layout, root.absolute().parents[:2]), None):
+        return f". Did you mean {above}?"
+    return ""
+
+
 def read_layout(root: Path) -> Layout:
     """`root` holds train/<class>/ with val/<class>/ or test/<class>/, or is Tiny ImageNet or CUB-200-2011."""
     if not (root / "train").is_dir():
         return _cub(root.absolute())
     train, annotations = root / "train", root / "val" / "val_annotations.txt"
-    if annotations.is_file() and class_folders(root / "val") == ["images"]:
+    if annotations.is_file() and "images" in class_folders(root / "val"):
         return Layout(_in_folders(train), _annotated(annotations), annotations.parent, loose_files(train))
     for test in root / "val", root / "test":
         if class_folders(test):
@@ -53,14 +66,15 @@ def _in_folders(folder: Path) -> Listings:
 
 
 def _annotated(annotations: Path) -> Listings:
-    """Each line has a file in images/, its class and its box, between tabs."""
+    """Each line has a file's name, its class and its box, between tabs. Many scripts move the files out of images/."""
     files, folder = defaultdict(list), str(annotations.absolute().parent / "images")
+    places = {path.rpartition(os.sep)[2]: path for path in list_files(annotations.parent)}
     with annotations.open(encoding="utf-8-sig", errors="replace", newline="") as table:
         for line, cells in enumerate(csv.reader(table, delimiter="\t"), 1):
             if len(cells) == 1:
                 raise InputError(f"{annotations}, line {line} needs a file's name, a tab and its class")
             if cells:
-                files[cells[1]].append(folder + os.sep + cells[0])
+                files[cells[1]].append(places.get(cells[0], folder + os.sep + cells[0]))
     return {name: partial(sorted, files[name]) for name in sorted(files)}
 
 

@@ -1,7 +1,7 @@
 """A user's own photos as a discovery problem: labelled classes, and a pile that may hold anything."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +18,25 @@ from comex_fast.errors import InputError
 
 
 def load_photos(
-    data: Data, cache_dir: Path, datasets: Datasets = Datasets(), left_out: Collection[Named] = ()
+    data: Data,
+    cache_dir: Path,
+    datasets: Datasets = Datasets(),
+    left_out: Collection[Named] = (),
+    begun_with: np.ndarray | None = None,
 ) -> tuple[Task, Truth]:
-    (classes, labelled_order), damaged = _classes(data, datasets, cache_dir), list[str]()
-    found = _unlabelled(data, datasets, cache_dir).leaving_out(left_out)
-    names = list(classes)
+    """The labelled classes that are not base join the pile, unless a run has `begun_with` digests that lack them."""
+    (every_class, labelled_order), damaged = _classes(data, datasets, cache_dir), list[str]()
+    names = _base_names(data, list(every_class))
+    classes = {name: every_class[name] for name in names}
+    others = {name: images for name, images in every_class.items() if name not in classes}
+    unused = [
+        name for name, own in others.items() if begun_with is not None and not np.isin(own.digests, begun_with).any()
+    ]
+    reasons = {path: "the run began without its class" for name in unused for path in others.pop(name).paths}
+
+    given = _unlabelled(data, datasets, cache_dir)
+    found = Images.join([given, _without_files(Images.join(list(others.values())), given.paths)]) if others else given
+    found = found.leaving_out(left_out)
     parts = [classes[name].leaving_out(left_out).readable(damaged, data.train_per_class) for name in names]
     for name, part in zip(names, parts, strict=True):
         if not len(part):
@@ -36,13 +50,14 @@ def load_photos(
     # In order of file name, so that an image's position says nothing about its folder.
     free = np.array(sorted(range(len(labelled), len(images)), key=images.file_name))
     is_copy = np.isin(images.digests[free], labelled.digests) & data.join_copies
-    novel, reasons = free[~is_copy], _loose_files(data, found)
+    novel, reasons = free[~is_copy], {path: reasons[path] for path in reasons.keys() - set(found.paths)}
+    reasons |= _loose_files(data, found)
     task = Task(images, np.flatnonzero(~held), labels[~held], novel, names, damaged, reasons, free[is_copy]).numbered()
     for rows, order in (task.base, labelled_order), (novel, found.paths if datasets.unlabelled is not None else []):
         if place_of := {path: place for place, path in enumerate(order)}:
             task.indices[rows] = [place_of[images.paths[row]] for row in rows]
 
-    name_of = _true_names(data, datasets, found, cache_dir)
+    name_of = _names_by_file(others) | _true_names(data, datasets, given, cache_dir)
     true_names = [name_of.get(os.path.realpath(images.paths[row])) if name_of else None for row in novel]
     if data.truth and not any(true_names):
         raise InputError(f"--truth {data.truth} labels none of the files in --unlabelled")
@@ -51,18 +66,27 @@ def load_photos(
 
 
 def _classes(data: Data, datasets: Datasets, cache_dir: Path) -> tuple[dict[str, Images], list[str]]:
-    """The base classes, and a Dataset's paths in its own order."""
+    """The labelled classes, and a Dataset's paths in its own order."""
     assert data.labelled
     if datasets.labelled is None:
         classes, order = read_labelled(data.labelled, "--labelled", cache_dir), list[str]()
     else:
         classes, order = read_labelled_dataset(datasets.labelled, cache_dir)
         check_one_label_each(classes)
+    return classes, order
+
+
+def _base_names(data: Data, names: list[str]) -> list[str]:
     if data.base_classes:
-        return {name: classes[name] for name in named_classes(data.base_classes, list(classes), data.labelled)}, order
-    if (data.num_base_classes or 0) > len(classes):
-        raise InputError(f"--num-base-classes is {data.num_base_classes}, but {data.labelled} has {len(classes)}")
-    return dict(list(classes.items())[: data.num_base_classes]), order
+        return named_classes(data.base_classes, names, str(data.labelled))
+    if (data.num_base_classes or 0) > len(names):
+        raise InputError(f"--num-base-classes is {data.num_base_classes}, but {data.labelled} has {len(names)}")
+    return names[: data.num_base_classes]
+
+
+def _without_files(images: Images, paths: Iterable[str]) -> Images:
+    files = set(map(os.path.realpath, paths))
+    return images.take(np.flatnonzero([os.path.realpath(path) not in files for path in images.paths]))
 
 
 def _held_out(images: Images, data: Data) -> np.ndarray:
@@ -96,8 +120,7 @@ def _unlabelled(data: Data, datasets: Datasets, cache_dir: Path) -> Images:
 
 def _pile(found: Images, classes: dict[str, Images], used: Images, data: Data, damaged: list[str]) -> Images:
     """The readable files that are not labelled themselves: a CSV file often labels part of the pile."""
-    labelled = {os.path.realpath(path) for images in classes.values() for path in images.paths}
-    others = found.take(np.flatnonzero([os.path.realpath(path) not in labelled for path in found.paths]))
+    others = _without_files(found, (path for images in classes.values() for path in images.paths))
     pile = others.readable(damaged)
     count = int((~(np.isin(pile.digests, used.digests) & data.join_copies)).sum())
     if count < 2:
@@ -120,7 +143,10 @@ def _true_names(data: Data, datasets: Datasets, unlabelled: Images, cache_dir: P
         pairs = zip(unlabelled.paths, datasets.truth, strict=True)
         names = own_class_names(datasets.labelled)
         return {os.path.realpath(path): class_name(label, names) for path, label in pairs}
-    classes = read_labelled(data.truth, "--truth", cache_dir) if data.truth else {}
+    return _names_by_file(read_labelled(data.truth, "--truth", cache_dir) if data.truth else {})
+
+
+def _names_by_file(classes: dict[str, Images]) -> dict[str, str]:
     return {os.path.realpath(path): name for name, images in classes.items() for path in images.paths}
 
 

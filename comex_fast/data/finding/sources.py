@@ -13,7 +13,7 @@ import numpy as np
 from comex_fast.config import Data
 from comex_fast.data.finding.index import NO_CLASS_FOLDER, index_files
 from comex_fast.data.finding.labels import check_one_label_each, named_classes
-from comex_fast.data.finding.layouts import has_layout, read_layout
+from comex_fast.data.finding.layouts import has_layout, nearby_layouts, read_layout
 from comex_fast.data.images import Images, Named
 from comex_fast.data.pack import TEST, TRAIN, Pack
 from comex_fast.data.task import Task, Truth
@@ -60,6 +60,8 @@ def load_benchmark(data: Data, cache_dir: Path, left_out: Collection[Named] = ()
     novel = np.array(sorted(np.flatnonzero(~is_labelled).tolist(), key=images.file_name))
     reasons = {path: why for path, why in source.reasons.items() if why == NO_CLASS_FOLDER}
     reasons |= {path: source.reasons[path] for path in damaged if path in source.reasons}
+    if images.pack:  # A packed picture that a run has found unreadable has no file to ask.
+        reasons = dict.fromkeys(damaged, "it cannot be decoded") | reasons
     task = Task(images, base, train_labels[base], novel, source.classes[:num_base], damaged, reasons).numbered()
     test_rows = np.arange(len(train_labels), len(images))
     return task, Truth(train_labels[novel], test_rows, test_labels, source.classes[num_base:wanted])
@@ -110,7 +112,8 @@ def _open(data: Data, cache_dir: Path) -> Source:
             return _cifar(root, name, data.download)
     if not root.is_dir():
         raise InputError(f"--data-dir {root} is not a folder or a pack")
-    raise InputError(f"--data-dir {root} holds neither train/<class>/ folders nor torchvision's CIFAR download")
+    wanted = "train/<class>/ folders nor torchvision's CIFAR download"
+    raise InputError(f"--data-dir {root} holds neither {wanted}{nearby_layouts(root)}")
 
 
 def _folders(root: Path, data: Data, cache_dir: Path) -> Source:

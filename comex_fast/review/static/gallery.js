@@ -14,6 +14,13 @@ export const current = () => photos[place];
 // With nothing selected, an action takes the photo that has the keyboard.
 export const chosen = () => (selected.size ? [...selected] : grid.contains(document.activeElement) ? [current().id] : []);
 
+// Another class is on its way, and a key must not act on this one's photos meanwhile.
+export function leave() {
+  select(false);
+  allIds = [];
+  if (grid.contains(document.activeElement)) document.activeElement.blur();
+}
+
 // `ids` are those of the whole class, of which `others` are the first.
 export function show(others, ids, isSameClass, withLabels) {
   const hadFocus = grid.contains(document.activeElement);
@@ -38,13 +45,7 @@ export function select(all) {
   mark();
 }
 
-// It alone is selected then, so that the next action takes the photo that the user looked at.
-export function enlargeCurrent() {
-  if (!current()) return;
-  selected = new Set([current().id]);
-  mark();
-  enlarge(current());
-}
+export const enlargeCurrent = () => current() && enlarge(current());
 
 export function press(event) {
   const columns = getComputedStyle(grid).gridTemplateColumns.split(" ").length;

@@ -1,7 +1,6 @@
 // The review page. The server holds all that matters, so each action is sent and the page is drawn again.
 
 import * as gallery from "./gallery.js";
-import * as keys from "./keys.js";
 import { $, askForLabel, counted, element, enlarge, enlarged, get, post, shownLabel, thumbnail } from "./parts.js";
 
 const PAGE = 200;
@@ -27,7 +26,7 @@ function run(step, keepError = false) {
     let reply;
     const worked = await attempt(async () => (reply = await step?.()), "");
     const isSaved = typeof reply === "object";
-    if (isSaved) $("followed").textContent = "followed" in reply ? `${counted(reply.followed, "other photo")} followed` : "";
+    if (reply?.account) $("account").textContent = reply.account;
     await attempt(draw, isSaved ? "That was saved, but the page could not be drawn again. " : "");
     waiting--;
     showBusy();
@@ -35,7 +34,7 @@ function run(step, keepError = false) {
   }));
 }
 
-const showBusy = () => (document.body.ariaBusy = waiting > 0 || keys.isWaiting());
+const showBusy = () => (document.body.ariaBusy = waiting > 0);
 
 function notice(id, text) {
   $(id).textContent = text;
@@ -54,7 +53,7 @@ async function draw() {
   drawSummary();
   drawClasses(isFiltered, view !== drawnView);
   drawQuestion();
-  $("label").textContent = isFiltered ? `${counted(size, "photo")} of any class` : shownLabel(label);
+  $("label").textContent = isFiltered ? `${counted(size, "photo")} of any class` : shownLabel(own.label);
   $("rename").disabled = $("merge").disabled = isFiltered || !["named", "unnamed"].includes(own.kind);
   $("split").disabled = isFiltered || !isClass(own) || size < 2;
   $("more").hidden = size <= count;
@@ -70,6 +69,10 @@ function drawSummary() {
   $("doubt").textContent = `${overview.doubtful.toLocaleString("en")} of ${counted(overview.photos, "photo")} in doubt`;
   $("unapplied").textContent = overview.unapplied ? `${counted(overview.unapplied, "label")} to refine` : "";
   Object.assign($("undo"), { disabled: !overview.undo, title: overview.undo ? `Undo ${overview.undo}` : "" });
+  Object.assign($("redo"), { disabled: !overview.redo, title: overview.redo ? `Redo ${overview.redo}` : "" });
+  $("followed").textContent = overview.followed ? `${counted(overview.followed, "other photo")} followed` : "";
+  $("followers").replaceChildren(...overview.followers.map((photo) => enlargeable(photo, "")));
+  $("take-back").hidden = !overview.followed;
   notice("problems", overview.problems.join("\n"));
   $("removed").hidden = !overview.removed;
   $("removed-text").textContent = `A CSV file was saved from an older copy, which differs in ${counted(overview.removed, "answer")}.`;
@@ -78,10 +81,14 @@ function drawSummary() {
   $("added-filter").hidden = !overview.added;
 }
 
+const enlargeable = (photo, className) => element("button", { className, onclick: () => enlarge(photo) }, thumbnail(photo));
+
 function open(other) {
+  if (other !== label) gallery.leave();
   label = other;
   $("search").value = "";
   $("only-added").checked = false;
+  run();
 }
 
 function drawClasses(isFiltered, isNew) {
@@ -89,7 +96,7 @@ function drawClasses(isFiltered, isNew) {
   const items = overview.classes.map((each) => {
     const doubt = element("small", { title: "In doubt" }, each.doubtful ? `${each.doubtful}?` : "");
     const parts = [element("bdi", {}, shownLabel(each.label)), doubt, element("span", {}, each.size)];
-    const own = { className: each.kind, ariaCurrent: !isFiltered && each.label === label, onclick: () => run(() => open(each.label)) };
+    const own = { className: each.kind, ariaCurrent: !isFiltered && each.label === label, onclick: () => open(each.label) };
     return element("li", {}, element("button", own, ...parts));
   });
   $("classes").replaceChildren(...items);
@@ -102,52 +109,63 @@ function drawClasses(isFiltered, isNew) {
 function drawQuestion() {
   const before = keyOf(question);
   // A question stays for as long as an answer to it is being typed.
-  if (!$("reply").value) question = overview.questions.find((each) => !skipped.has(keyOf(each)));
+  if (!$("reply").value || !question || question.isAnswered) question = overview.questions.find((each) => !skipped.has(keyOf(each)));
   $("what").hidden = question?.kind !== "what";
   $("same").hidden = question?.kind !== "same";
   $("skip").hidden = !question;
-  $("asked").textContent = { what: "What is this?", same: "Are these two the same?" }[question?.kind] ?? "No question is left.";
+  const left = overview.questions.length;
+  const ending = left ? `You have skipped the ${counted(left, "question")} still open.` : "No question is left.";
+  $("asked").textContent = { what: "What is this?", same: "Are these two the same?" }[question?.kind] ?? ending;
+  $("unskip").hidden = Boolean(question) || !left;
   const now = question?.labels.map(shownLabel).join(" and ");
   $("why").textContent = question ? `Now ${now}. Your answer may settle ${counted(question.photos, "photo")}.` : "";
   $("reply").placeholder = suggestion() || "Its name";
   if (keyOf(question) === before) return;
-  const button = (photo, className) => element("button", { className, onclick: () => (gallery.select(false), enlarge(photo)) }, thumbnail(photo));
   $("shown").replaceChildren(
-    ...(question?.shown ?? []).map((photo) => button(photo, "")),
-    ...(question?.companions ?? []).map((photo) => button(photo, "companion")),
+    ...(question?.shown ?? []).map((photo) => enlargeable(photo, "")),
+    ...(question?.companions ?? []).map((photo) => enlargeable(photo, "companion")),
   );
 }
 
 const suggestion = () => (question && !question.names_cluster ? question.labels[0] : "");
 
-// A second press must count neither for the question that is being saved, nor for the next, which nobody has read yet.
-function answer(reply) {
+// Every action that changes labels clears the selection, so that the next one cannot take the same photos again.
+function act(name, fields, then = (reply) => reply) {
+  gallery.select(false);
+  return run(() => post(name, fields).then(then));
+}
+
+async function answer(reply) {
   const asked = question;
-  const isTyped = reply === $("reply").value;
-  if (reply === "" || asked.isAnswered || (!isTyped && performance.now() < answeredAt + DOUBLE_PRESS)) return;
+  if (reply === "" || asked.isAnswered) return;
+  const typed = $("reply").value;
+  $("reply").value = "";
   answeredAt = performance.now();
   asked.isAnswered = true;
   const { labels, names_cluster } = asked;
-  run(async () => {
-    try {
-      const outcome = await post("answer", { photos: asked.shown.map((photo) => photo.id), labels, names_cluster, reply });
-      if ($("reply").value === reply) $("reply").value = "";
-      return outcome;
-    } catch (error) {
-      asked.isAnswered = false;
-      throw error;
-    }
+  const isSaved = await act("answer", { photos: asked.shown.map((photo) => photo.id), labels, names_cluster, reply });
+  if (!isSaved) $("reply").value ||= typed;
+}
+
+function renameTo(title, text, intent) {
+  const old = label;
+  askForLabel(title, text, async (name, isConfirmed) => {
+    let warning;
+    const worked = await run(async () => {
+      warning = isConfirmed ? null : (await get("surprise", { label: old, name, ...intent })).text;
+      if (warning) return;
+      gallery.select(false);
+      const reply = await post("rename", { label: old, name });
+      label = reply.label;
+      return reply;
+    });
+    return warning || worked;
   });
 }
 
-function renameTo(title, text) {
-  const old = label;
-  askForLabel(title, text, (name) => run(async () => ({ label } = await post("rename", { label: old, name }))));
-}
-
-const move = (photos) =>
-  askForLabel(`Move ${counted(photos.length, "photo")} to`, "", (to) => run(() => post("move", { photos, label: to })));
-const discard = (photos) => run(() => post("move", { photos, label: "(discard)" }));
+const move = (photos) => askForLabel(`Move ${counted(photos.length, "photo")} to`, "", (to) => act("move", { photos, label: to }));
+const discard = (photos) => act("move", { photos, label: "(discard)" });
+const prefixed = (word) => (reply) => ({ account: `${word}: ${reply.account}` });
 
 function withEnlarged(action) {
   $("large").close();
@@ -181,9 +199,11 @@ function stepClass(step) {
 }
 
 const clicks = {
-  undo: () => run(() => post("undo")),
-  restore: () => run(() => post("restore")),
-  accept: () => run(() => post("accept_removal")),
+  undo: () => act("undo", {}, prefixed("Undone")),
+  redo: () => act("redo", {}, prefixed("Redone")),
+  "take-back": () => act("take_back_followers"),
+  restore: () => act("restore"),
+  accept: () => act("accept_removal"),
   refine: () => run(() => post("refine").then(() => watchRefining(true))),
   help: () => $("keys").showModal(),
   yes: () => answer(true),
@@ -193,9 +213,13 @@ const clicks = {
     $("reply").value = "";
     run();
   },
-  rename: () => renameTo(`Name ${label}`, label),
-  merge: () => renameTo(`Merge ${label} into`, ""),
-  split: () => run(() => post("split", { label })),
+  unskip: () => {
+    skipped.clear();
+    run();
+  },
+  rename: () => renameTo(`Name ${label}`, label, {}),
+  merge: () => renameTo(`Merge ${label} into`, "", { merge: 1 }),
+  split: () => act("split", { label }),
   all: () => gallery.select(true),
   move: () => withChosen(move),
   discard: () => withChosen(discard),
@@ -204,14 +228,17 @@ const clicks = {
   enlarge: gallery.enlargeCurrent,
   more: () => run(() => (count += PAGE)),
 };
-// The second click of a double click is no action.
-for (const [id, click] of Object.entries(clicks)) $(id).addEventListener("click", (event) => event.detail > 1 || click());
+// The second click of a double click is no action, but Undo and Redo may be clicked quickly.
+for (const [id, click] of Object.entries(clicks)) {
+  $(id).addEventListener("click", (event) => (event.detail > 1 && !["undo", "redo"].includes(id)) || click());
+}
 for (const id of ["doubtful-first", "only-added", "search"]) $(id).addEventListener("input", () => run());
 for (const control of document.querySelectorAll("[data-key]")) control.ariaKeyShortcuts = control.dataset.key;
 
 $("what").onsubmit = (event) => {
   event.preventDefault();
-  answer($("reply").value || suggestion());
+  // A second Enter must not accept the suggestion for the next question, which nobody has read yet.
+  answer($("reply").value || (performance.now() > answeredAt + DOUBLE_PRESS ? suggestion() : ""));
 };
 
 $("missing").onsubmit = (event) => {
@@ -222,23 +249,22 @@ $("missing").onsubmit = (event) => {
 function shortcutOf(key) {
   const place = $("large").open ? $("large") : document;
   const control = [...place.querySelectorAll("[data-key]")].find((each) => each.dataset.key === key);
-  if (control?.checkVisibility()) control.click();
+  // Whether there is something to undo or redo is known only once the actions under way are saved.
+  if (waiting && ["undo", "redo"].includes(control?.id)) clicks[control.id]();
+  else if (control?.checkVisibility()) control.click();
   else if (place !== document) return;
   else if (key === "q") $("reply").focus();
-  else if (key === "[" || key === "]") run(() => stepClass(key === "[" ? -1 : 1));
+  else if (key === "[" || key === "]") stepClass(key === "[" ? -1 : 1);
 }
 
 document.onkeydown = (event) => {
-  if (event.ctrlKey || event.metaKey || event.target.closest("#prompt, #keys")) return;
+  if (event.ctrlKey || event.metaKey || (event.altKey && !"[]".includes(event.key)) || event.target.closest("#prompt, #keys")) return;
   const isInBox = event.target.matches("input:not([type=checkbox])");
   if (event.key === "Escape") return isInBox ? event.target.blur() : $("large").open || gallery.select(false);
   if (isInBox) return;
-  if (keys.isTyping(event)) notice("error", "No box has the keyboard, so nothing was typed. Click a box first, or press Q.");
-  else if (/^[\p{L}\p{N}]$/u.test(event.key)) keys.afterPause(() => (shortcutOf(event.key.toLowerCase()), showBusy()));
-  else if (["Delete", "[", "]", "?"].includes(event.key)) shortcutOf(event.key === "Delete" ? "d" : event.key);
-  else return $("large").open || gallery.press(event);
+  if (!/^([a-z[\]?]|Delete)$/i.test(event.key)) return $("large").open || gallery.press(event);
   event.preventDefault();
-  showBusy();
+  if (!event.repeat) shortcutOf(event.key === "Delete" ? "d" : event.key.toLowerCase());
 };
 
 // Another tab, a spreadsheet or a script may have changed the files in the meantime.
