@@ -368,10 +368,14 @@ class Config:
         return not (self.architecture.frozen_views or self.architecture.token_views)
 
     @property
+    def has_mixed_pile(self) -> bool:
+        """Whether unlabelled images may belong to known classes."""
+        return self.objective.survey or self.data.labelled_share < 1
+
+    @property
     def surveys(self) -> bool:
         """Whether a survey tells the known classes and the number of new ones, to the training or as the answer."""
-        is_mixed = self.objective.survey or self.data.labelled_share < 1
-        return is_mixed or self.data.num_novel_classes == "auto" or not self.has_heads
+        return self.has_mixed_pile or self.data.num_novel_classes == "auto" or not self.has_heads
 
     @property
     def made_by(self) -> dict[str, str]:

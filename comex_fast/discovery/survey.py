@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from comex_fast.discovery.discoverer import Discoverer
+from comex_fast.discovery.whole_set import without_nuisance
 
 # The search takes quadratic time, and a known class is placed well enough by a sample.
 _MOST_LABELLED = 50_000
@@ -28,3 +29,10 @@ def survey(base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | Non
     given = np.concatenate([base_labels, np.full(len(pile), -1)])
     found = Discoverer("auto" if count is None else count, seed % 2**32).fit(torch.cat([base, pile]), given)
     return Survey(found.labels_[len(base) :], found.num_novel_classes_)
+
+
+def survey_of_new(base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | None, seed: int) -> Survey:
+    """As `survey`, for a pile that holds no known class. The base classes only teach it what to ignore."""
+    units = without_nuisance(base, torch.from_numpy(base_labels), pile)
+    found = Discoverer("auto" if count is None else count, seed % 2**32).fit(units)
+    return Survey(np.where(found.labels_ < 0, -1, found.labels_ + base_labels.max() + 1), found.num_novel_classes_)

@@ -44,6 +44,6 @@ def enter_stored_features(task: Task, model: Model, config: Config, run: RunFold
     views = (1 + config.architecture.token_views + config.architecture.frozen_views * config.trains) * (
         len(task.base) + len(task.novel)
     )
-    each = arithmetic.of_image(model, config.preprocessing.image_size, trains=False)
+    each = arithmetic.of_image(model.encoder, config.preprocessing.image_size, trains=False)
     stage = "tokens" if config.architecture.token_views else "features"
     run.ledger.enter(stage, flop=views * each, seconds=run.ledger.entry(stage)["seconds"] + seconds)

@@ -82,4 +82,4 @@ def _costs(config: Config, task: Task, machine: Machine, module: nn.Module | Non
     assert isinstance(model, ModelWithHeads)
     pretraining, discovery = plan_pretraining(task, config, 1), plan_discovery(task, config, 1)
     epochs = arithmetic.of_phase(pretraining, model, config), arithmetic.of_phase(discovery, model, config)
-    return fast_recipe.Costs(*epochs, arithmetic.of_renewal(discovery, model))
+    return fast_recipe.Costs(*epochs, arithmetic.of_renewal(discovery, model.encoder, model.experts.clusters))

@@ -14,13 +14,16 @@ from sklearn.cluster import KMeans
 from comex_fast.csv_input import same_name
 from comex_fast.errors import InputError
 from comex_fast.inference.naming import DISCARD, is_cluster_name
+from comex_fast.review.followers import followers
 from comex_fast.review.sorting import NO_LABEL, Sorting
 from comex_fast.runs.journal import Changes
 
 _LONGEST_NAME = 200
 
 
-def label_photos(sorting: Sorting, labels: Mapping[int, str], naming: Changes = Changes()) -> Changes:
+def label_photos(
+    sorting: Sorting, labels: Mapping[int, str], naming: Changes = Changes(), *, is_asked: bool = False
+) -> Changes:
     """Give these photos, by digest, their labels. A blank one takes a label back. `naming` comes first."""
     named = sorting.after(naming)
     new_names = [label for label in dict.fromkeys(labels.values()) if label not in named.labels]
@@ -33,20 +36,7 @@ def label_photos(sorting: Sorting, labels: Mapping[int, str], naming: Changes = 
     if not numbers:
         return changes
     changes |= Changes(labels=numbers)
-    withdrawn = [sorting.photos.row_of[digest] for digest, number in numbers.items() if number is None]
-    return changes | Changes(moved=_followers(sorting, sorting.after(changes), withdrawn))
-
-
-def _followers(before: Sorting, after: Sorting, withdrawn: list[int]) -> dict[int, int]:
-    photos, now = after.photos, after.propagated.labels
-    # What the labels of before are called now.
-    starts = before.place_of_class[before.starts] == before.propagated.labels
-    firsts = np.array([before.class_for(label, 0) for label in before.labels])
-    then = after.place_of_class[np.where(starts, before.starts, firsts[before.propagated.labels])]
-    follows = (now != then) & ~after.is_corrected & ~after.is_discarded & (now != after.labels.index(DISCARD))
-    follows[withdrawn] = True
-    rows = np.flatnonzero(follows & after.is_free & (photos.first_rows == np.arange(len(now))))
-    return {photos.digests[row]: after.class_for(after.labels[now[row]], int(after.starts[row])) for row in rows}
+    return changes | Changes(moved=followers(sorting, sorting.after(changes), numbers, is_asked))
 
 
 def rename(sorting: Sorting, label: str, name: str) -> Changes:
@@ -144,7 +134,7 @@ def answer(sorting: Sorting, rows: list[int], cluster: str | None, reply: str | 
     is_open = cluster == sorting.label_of(rows[0]) and sorting.kind(sorting.label_of(rows[0])) == "unnamed"
     if cluster and is_open and label not in (cluster, DISCARD, NO_LABEL):
         named = naming(sorting, dict.fromkeys(sorting.classes_of(cluster), label), by=[digest])
-    return label_photos(sorting, {digest: label}, named)
+    return label_photos(sorting, {digest: label}, named, is_asked=True)
 
 
 def _check_exists(sorting: Sorting, label: str) -> None:

@@ -147,7 +147,7 @@ class Review:
         def returned(sorting: Sorting) -> Changes:
             if not (followers := self._followers(sorting)):
                 raise InputError("no photo has followed the last action")
-            return Changes(moved=followers)
+            return Changes(moved=followers, taken_back=dict.fromkeys(followers, True))
 
         self._act("taking back the photos that followed", returned)
 

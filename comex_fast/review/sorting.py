@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Self
@@ -52,6 +53,10 @@ class Photos:
         column, present = column.copy(), [digest for digest in values if digest in self.row_of]
         column[[self.row_of[digest] for digest in present]] = [values[digest] for digest in present]
         return column[self.first_rows]
+
+    def among(self, digests: Iterable[int]) -> np.ndarray:
+        """For each photo, whether it has one of these digests."""
+        return self.with_values(np.zeros(len(self.pile), bool), dict.fromkeys(digests, True))
 
     def _propagation(self, groups: bytes) -> Propagation:
         """The photos of no class are its group 0."""
@@ -105,7 +110,7 @@ class Sorting:
 
     @cached_property
     def is_corrected(self) -> np.ndarray:
-        return self.photos.with_values(np.zeros(len(self.places), bool), dict.fromkeys(self.corrections, True))
+        return self.photos.among(self.corrections)
 
     @property
     def is_free(self) -> np.ndarray:

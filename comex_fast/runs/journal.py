@@ -35,6 +35,8 @@ class Changes:
     """By photo: the class that it went to along with others."""
     split_off: dict[int, int] = field(default_factory=dict)
     """By photo: the class that a split gave it, from which later propagation starts."""
+    taken_back: dict[int, bool] = field(default_factory=dict)
+    """The photos that the user took back after they had followed. They follow no more."""
     named_by: dict[int, list[int]] = field(default_factory=dict)
     """By cluster: the photos whose labels gave it its name."""
     merges: dict[int, list[tuple[int, str, list[int]]]] = field(default_factory=dict)

@@ -7,19 +7,21 @@ import copy
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import chain
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from comex_fast.config import Config
+from comex_fast.discovery import whole_set
+from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.last_block import LastBlock
 from comex_fast.method.model import Model, ModelWithHeads
 from comex_fast.ops import EncoderOps, Ops
 from comex_fast.training.embedder import Embedder
 from comex_fast.training.muon import muon_weights, orthogonalised
 from comex_fast.training.phases import Phase
-from comex_fast.training.renewal import summarised_images
 
 _IMAGES = 2  # A batch norm needs two.
 
@@ -47,25 +49,28 @@ def of_phase(phase: Phase, model: ModelWithHeads, config: Config) -> int:
             each_step += count(lambda: [orthogonalised(weight.flatten(1)[None]) for weight in weights])
         views = Counter(size for size in map(phase.image_size, range(phase.epochs)) for _ in range(augmentation.views))
         views[augmentation.small_size] += augmentation.small_crops * phase.epochs
-        each_epoch = sum(times * of_image(model, size, trains=True) for size, times in (+views).items())
+        each_epoch = sum(times * of_image(model.encoder, size, trains=True) for size, times in (+views).items())
     return each_step * phase.steps + each_epoch * rows * phase.sampler.steps_per_epoch
 
 
-def of_renewals(phase: Phase, model: Model) -> int:
+def of_renewals(phase: Phase, model: ModelWithHeads) -> int:
     """All that stored targets will take. A run counts them as they come."""
     renewals = sum(map(phase.renews_targets, range(phase.epochs))) + bool(phase.head_epochs)
-    return renewals and renewals * of_renewal(phase, model)
+    return renewals and renewals * of_renewal(phase, model.encoder, model.experts.clusters)
 
 
-def of_renewal(phase: Phase, model: Model) -> int:
-    """The passes over each image and its mirror."""
-    return 2 * summarised_images(phase.sampler.task) * of_image(model, phase.full_size, trains=False)
+def of_renewal(phase: Phase, encoder: Encoder, clusters: tuple[int, ...]) -> int:
+    """The passes over each image and its mirror, the two searches for neighbours, and the products of k-means."""
+    novel = len(phase.sampler.task.novel)
+    passes = 2 * (phase.summarised_base_images + novel) * of_image(encoder, phase.full_size, trains=False)
+    return passes + 4 * novel * whole_set.AXES * (novel + whole_set.LATER_ROUNDS * sum(clusters))
 
 
-def of_image(model: Model, size: int, *, trains: bool) -> int:
+def of_image(encoder: Encoder, size: int, *, trains: bool) -> int:
     """One image's pass through the encoder, and back if it `trains`."""
-    own = Embedder(copy.deepcopy(model.encoder), []).use(EncoderOps.on("torch")).encoder.train(trains)
-    images = torch.zeros(_IMAGES, 3, size, size, device=model.device).contiguous(memory_format=torch.channels_last)
+    own = Embedder(copy.deepcopy(encoder), []).use(EncoderOps.on("torch")).encoder.train(trains)
+    device = next(chain(own.parameters(), own.buffers()), torch.empty(0)).device
+    images = torch.zeros(_IMAGES, 3, size, size, device=device).contiguous(memory_format=torch.channels_last)
 
     def work() -> None:
         features = own(images)

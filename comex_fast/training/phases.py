@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from comex_fast.config import Augmentation, Config, Objective, Schedule
 from comex_fast.data.batching.sampling import Sampler
 from comex_fast.data.task import Task
@@ -11,6 +13,8 @@ from comex_fast.method.objective import Discovery, Pretraining
 from comex_fast.method.simgcd import Prototypes, SimGcd
 from comex_fast.method.stored_targets import StoredDiscovery
 from comex_fast.ops import Ops
+
+_MOST_SUMMARISED_BASE_IMAGES = 10_000
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Phase:
     target_epochs: int = 0
     halved_rounds: int = 0
     head_epochs: int = 0
+    surveyed: np.ndarray | None = None
+    """Each novel image's cluster, where a survey has given one."""
 
     def objective(self, experts: Experts, settings: Objective, ops: Ops) -> Pretraining | Discovery:
         sampler = self.sampler
@@ -38,6 +44,11 @@ class Phase:
 
     def renews_targets(self, epoch: int) -> bool:
         return bool(self.target_epochs) and epoch % self.target_epochs == 0
+
+    @property
+    def summarised_base_images(self) -> int:
+        """For a renewal. They only give a covariance, and the heads' examples of what is not novel."""
+        return min(len(self.sampler.task.base), _MOST_SUMMARISED_BASE_IMAGES)
 
     @property
     def views(self) -> int:

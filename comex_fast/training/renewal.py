@@ -5,16 +5,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
+from torch.nn.functional import one_hot
 
-from comex_fast.data.task import Task
-from comex_fast.discovery.balanced import balanced_cosines, best_voted, neighbours_of, smoothed, without_nuisance
+from comex_fast.discovery import whole_set
+from comex_fast.discovery.whole_set import Clusterer, assigned, without_nuisance
 from comex_fast.features.sources import LiveFeatures
 from comex_fast.method.stored_targets import StoredDiscovery
 from comex_fast.runs.folder import RunFolder, write_tensors
+from comex_fast.training import arithmetic
+from comex_fast.training.phases import Phase
 
-# They only give a covariance, and the heads' examples of what is not novel.
-_MOST_BASE_IMAGES = 10_000
 # The over-clusters get one, because they never predict and each of their starts costs ten times as much.
 _CLASS_STARTS = 8
 
@@ -26,35 +26,42 @@ class Seen(NamedTuple):
     """Of those, and then of every novel image."""
 
 
-def renew_targets(
-    objective: StoredDiscovery, source: LiveFeatures, task: Task, epoch: int, seed: int, run: RunFolder
-) -> Seen:
+def renew_targets(objective: StoredDiscovery, source: LiveFeatures, phase: Phase, epoch: int, run: RunFolder) -> Seen:
     """After the first time, the clusters start from the last ones, and so keep their numbers."""
-    world, settings, sizes = source.machine.world, objective.settings, objective.experts.clusters
+    world, task, device, seed = source.machine.world, phase.sampler.task, objective.targets.device, phase.schedule.seed
     if not epoch:
         objective.experts.share_base_prototypes()
-    base = np.sort(np.random.default_rng(seed).permutation(len(task.base))[:_MOST_BASE_IMAGES])
-    labels = torch.from_numpy(task.base_labels[base]).to(objective.targets.device)
-    with FlopCounterMode(display=False) as passes:
-        features, summaries = source.features_and_summaries(np.concatenate([task.base[base], task.novel]))
+    base = np.sort(np.random.default_rng(seed).permutation(len(task.base))[: phase.summarised_base_images])
+    features, summaries = source.features_and_summaries(np.concatenate([task.base[base], task.novel]))
     if world.is_first:
-        with FlopCounterMode(display=False) as clustering:
-            summaries = summaries.to(labels.device)
-            units = without_nuisance(summaries[: len(base)], labels, summaries[len(base) :])
-            neighbours = neighbours_of(units, sizes[0])
-            units, (classes, over_clusters) = smoothed(units, neighbours), objective.targets.split(sizes, 1)
-            earlier = [classes.clone()] if epoch else []
-            for own, starts in (classes, _CLASS_STARTS), (over_clusters, 1):
-                cosines = balanced_cosines(units, own.shape[1], own if epoch else None, seed, starts)
-                own.copy_(objective.ops.sinkhorn(cosines, settings.sinkhorn_epsilon, settings.sinkhorn_iters))
-            classes.copy_(best_voted([classes, *earlier], neighbours))
-        flop = passes.get_total_flops() * world.size + clustering.get_total_flops()
+        summaries, labels = summaries.to(device), torch.from_numpy(task.base_labels[base]).to(device)
+        units = without_nuisance(summaries[: len(base)], labels, summaries[len(base) :])
+        _cluster(objective, Clusterer(units, objective.experts.num_novel, seed), phase, is_first=not epoch)
+        flop = arithmetic.of_renewal(phase, source.encoder, objective.experts.clusters)
         run.ledger.enter(f"targets for epoch {epoch + 1}", flop=flop)
-        if not epoch:
-            write_tensors(run.first_clusters, {"clusters": classes.argmax(1)})
+        if not epoch and phase.surveyed is None:
+            write_tensors(
+                run.first_clusters, {"clusters": objective.targets[:, : objective.experts.num_novel].argmax(1)}
+            )
     world.share(objective.targets)
     return Seen(base, features)
 
 
-def summarised_images(task: Task) -> int:
-    return min(len(task.base), _MOST_BASE_IMAGES) + len(task.novel)
+def _cluster(objective: StoredDiscovery, clusterer: Clusterer, phase: Phase, is_first: bool) -> None:
+    settings, (classes, over_clusters) = objective.settings, objective.targets.split(objective.experts.clusters, 1)
+    epsilon, iterations, count = settings.sinkhorn_epsilon, settings.sinkhorn_iters, classes.shape[1]
+    # A large class can take several over-clusters, so those are always equal.
+    cosines = clusterer.cosines(over_clusters.shape[1], whole_set.EQUAL, None if is_first else over_clusters)
+    over_clusters.copy_(objective.ops.sinkhorn(cosines, epsilon, iterations))
+
+    is_equal = settings.equal_classes and phase.surveyed is None
+    balance, earlier = whole_set.EQUAL if is_equal else whole_set.UNEQUAL, None if is_first else classes.contiguous()
+    if is_first and phase.surveyed is not None:
+        earlier = one_hot(torch.from_numpy(phase.surveyed), count).to(classes)
+    cosines = clusterer.cosines(count, balance, earlier, _CLASS_STARTS)
+    starts = [assigned(cosines / epsilon, balance.in_kmeans, iterations)[0]]
+    if earlier is not None:
+        starts.append(earlier)
+    if not is_equal:
+        starts.append(clusterer.joined(over_clusters, earlier))
+    classes.copy_(clusterer.best_voted(starts, balance))

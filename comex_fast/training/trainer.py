@@ -45,7 +45,12 @@ class Trainer:
         surveyed = self.feed.trainable(task.with_labels(survey.labels) if survey and is_used else task)
         if not len(surveyed.novel):  # A survey may find nothing novel.
             return replace(plan_discovery(task, config, ranks), epochs=0)
-        return plan_discovery(surveyed, config, ranks)
+        phase, known = plan_discovery(surveyed, config, ranks), len(task.base_names)
+        return (
+            replace(phase, surveyed=survey.labels[survey.labels >= known] - known)
+            if survey and phase.target_epochs
+            else phase
+        )
 
     def build_step(self, phase: Phase) -> Step:
         self.feed.augment(phase.augmentation)
@@ -82,7 +87,7 @@ class Trainer:
             phase = replace(phase, sampler=replace(phase.sampler, tells_rows=True))
 
         def renew(epoch: int) -> Seen:
-            seen = renew_targets(*self._stored_parts(step), phase.sampler.task, epoch, self.config.schedule.seed, run)
+            seen = renew_targets(*self._stored_parts(step), phase, epoch, run)
             step.learner.train()
             return seen
 

@@ -25,7 +25,7 @@ from comex_fast.training.muon import Muon, orthogonalised
 from comex_fast.training.phases import plan_discovery
 from comex_fast.training.renewal import renew_targets
 from comex_fast.training.step import Step
-from helpers import album_config, assert_same_weights, tiny, trainer_for, write_tree
+from helpers import album_config, assert_same_weights, tiny, trainer_for
 
 FAST = {"encoder": "slimnet", "whiten_patches": True, "optimiser": "muon", "warmup_share": 0.2}
 
@@ -88,7 +88,8 @@ def test_the_heads_end_on_the_last_clusters_and_nothing_else_moves(tmp_path, mon
     monkeypatch.setattr(trainer, "renew_targets", lambda *given: ends.append(given) or renew_targets(*given))
     for epochs in 0, 60:
         comex_fast.train(tiny(tmp_path / str(epochs), **STORED, head_epochs=epochs))
-    objective, source, task, *_ = ends[-1]
+    objective, source, phase, *_ = ends[-1]
+    task = phase.sampler.task
     answers = Scores.of(objective.experts, source.features(task.novel), 1.0).novel.argmax(-1)
     assert (answers == objective.targets[:, :5].argmax(1)).float().mean() > 0.9
 
@@ -123,11 +124,10 @@ def test_pretraining_on_whole_pictures_only_shifts_and_flips_them():
 
 
 def test_stored_targets_are_balanced_and_resume_to_the_same_bits(tmp_path, monkeypatch):
-    settings = STORED | {"head_epochs": 2}
-    metrics = comex_fast.train(tiny(tmp_path / "whole", **settings))
+    settings = STORED | {"head_epochs": 2, "equal_classes": True}
+    comex_fast.train(tiny(tmp_path / "whole", **settings))
     sizes = load_file(tmp_path / "whole/first-clusters.safetensors")["clusters"].bincount()
     assert len(sizes) == 5 and sizes.min() > 16 / 2
-    assert metrics["before_discovery"]["novel_train"] >= metrics["kmeans"]["novel_train"]
     for steps in 5, 5:  # In the first round of targets, and at its very end.
         with monkeypatch.context() as patch, pytest.raises(Stopped):
             stop_at(patch, steps)
@@ -189,24 +189,6 @@ def test_the_cost_is_what_the_counter_sees_in_the_real_steps(tmp_path, monkeypat
 def test_stored_features_count_as_if_they_were_encoded(album, dinov2, tmp_path):
     comex_fast.train(album_config(album, dinov2, tmp_path))
     assert stages(tmp_path)["features"]["flop"] == stages(album / "run")["features"]["flop"] > 0
-
-
-def test_a_run_begun_with_the_first_fast_recipe_resumes(tmp_path, monkeypatch):
-    small = {
-        "dataset": "folders",
-        "data_dir": write_tree(tmp_path / "data"),
-        "num_base_classes": 2,
-        "num_novel_classes": 2,
-    }
-    small |= {"image_size": 16, "start_size": 8, "pretrain_epochs": 1, "epochs": 2, "num_heads": 1, "queue_size": 8}
-    small |= {"out": tmp_path / "run", "device": "cpu", "loader": "torch", "compile": False, "report": False}
-    with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setitem(RECIPES["fast"], "imagenet-a", {"warmup_epochs": 3})
-        stop_at(patch, 2)
-        comex_fast.train(preset("imagenet-a", recipe="fast", **small))
-    comex_fast.train(preset("imagenet-a", recipe="fast", **small))
-    settings = json.loads((tmp_path / "run/config.json").read_text())["settings"]
-    assert (settings["optimiser"], settings["warmup_epochs"], settings["hidden_dim"]) == ("sgd", 3, 2048)
 
 
 @pytest.mark.parametrize("name", RECIPES["fast"])

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import normalize, one_hot
 
-from comex_fast.discovery.balanced import balanced_cosines, best_voted, neighbours_of, smoothed, voted, without_nuisance
 from comex_fast.discovery.neighbours import nearest
+from comex_fast.discovery.whole_set import EQUAL, UNEQUAL, Clusterer, assigned, neighbours_of, without_nuisance
 from comex_fast.evaluation.metrics import matched
 from comex_kernels import sinkhorn
 
@@ -19,14 +19,13 @@ def kindred_classes():
 
 
 def accuracy(units, seed=0):
-    clusters = sinkhorn(balanced_cosines(units, 12, None, seed, 3), iters=10).argmax(1)
+    clusters = sinkhorn(Clusterer(units, 12, seed).cosines(12, EQUAL, None, 3), iters=10).argmax(1)
     return matched(clusters.numpy(), LABELS.numpy()) / len(LABELS)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_kindred_classes_are_found_from_any_start(seed):
-    units = kindred_classes()
-    assert accuracy(smoothed(units, neighbours_of(units, 12)), seed) > 0.85
+    assert accuracy(kindred_classes(), seed) > 0.85
 
 
 def test_what_varies_within_base_classes_is_ignored():
@@ -49,7 +48,7 @@ def test_votes_move_a_crooked_border_into_the_gap_between_two_classes():
     labels, points = torch.arange(1000) % 2, torch.randn(1000, 16)
     points[:, 0] += 5 * labels - 2.5
     crooked = one_hot((points[:, 0] + 3 * points[:, 1] > 0).long()).float()
-    moved = voted(crooked, neighbours_of(normalize(points, dim=-1), 2))
+    moved = Clusterer(normalize(points, dim=-1), 2, 0).voted(crooked, EQUAL)
     assert (crooked.argmax(1) == labels).sum() < 820 and (moved.argmax(1) == labels).sum() > 970
     torch.testing.assert_close(moved.sum(1), torch.ones(1000))
     torch.testing.assert_close(moved.sum(0), torch.full((2,), 500.0), rtol=1e-3, atol=0)
@@ -62,6 +61,24 @@ def test_good_clusters_outlast_a_start_that_cuts_across_them(order):
     points[:, 0] += 2 * labels - 1
     points[:, 1] *= 5
     good, across = one_hot(labels).float(), one_hot((points[:, 1] > 0).long()).float()
-    neighbours = neighbours_of(normalize(points, dim=-1), 2)
-    assert (voted(across, neighbours).argmax(1) == labels).sum() < 700
-    assert (best_voted([good, across][::order], neighbours).argmax(1) == labels).sum() > 980
+    clusterer = Clusterer(normalize(points, dim=-1), 2, 0)
+    assert (clusterer.voted(across, EQUAL).argmax(1) == labels).sum() < 700
+    assert (clusterer.best_voted([good, across][::order], EQUAL).argmax(1) == labels).sum() > 980
+
+
+def test_full_balance_is_sinkhorn_s_plan_and_none_is_a_softmax():
+    logits = torch.randn(300, 7, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(assigned(logits, 1.0, 50)[0], sinkhorn(logits, 1.0, 50))
+    torch.testing.assert_close(assigned(logits, 0.0, 50)[0], logits.softmax(1))
+
+
+@pytest.mark.parametrize("sizes", [(220, 50, 30), (1400, 600, 300, 140, 60)])
+@pytest.mark.parametrize("seed", range(3))
+def test_unequal_classes_are_all_found(sizes, seed):
+    torch.manual_seed(seed)
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    units = normalize(torch.randn(len(sizes), 32)[labels] + 0.6 * torch.randn(len(labels), 32), dim=-1)
+    clusterer = Clusterer(units, len(sizes), seed)
+    joined = clusterer.joined(sinkhorn(clusterer.cosines(10 * len(sizes), EQUAL, None)), None)
+    clusters = clusterer.best_voted([joined], UNEQUAL).argmax(1)
+    assert matched(clusters.numpy(), labels.numpy()) == len(labels)

@@ -1,0 +1,152 @@
+"""Clusters of the whole novel set, in a space that the base classes have taught what to ignore."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from sklearn.cluster import AgglomerativeClustering
+from torch import Tensor
+from torch.nn.functional import embedding_bag, normalize, one_hot, pad
+
+from comex_fast.discovery.matching import best_pairs
+from comex_fast.discovery.neighbours import graph_degree, nearest
+from comex_fast.discovery.whitening import within_class_whitening
+
+_SHRINKAGE = 0.1
+AXES = 128
+_NEIGHBOURS, _HUB_DISCOUNT = 20, 0.75
+# A softer plan lets the centres of kindred classes fall together.
+_EPSILON, _ITERATIONS_IN_A_ROUND = 0.02, 6
+FIRST_ROUNDS, LATER_ROUNDS = 30, 12
+# Votes are raised to this power. At 1 they would blur into one another, and at a high one the borders would not move.
+_SHARPENING, _VOTES, _ITERATIONS_IN_A_VOTE, _LEAST_VOTE = 1.4, 60, 4, 1e-6
+# Scales never differ by more than the cells do, so with this floor nothing leaves float32's range.
+_LEAST_LOGIT = -50
+
+
+class Balance(NamedTuple):
+    """How far the clusters' sizes are evened out, from 0 for not at all to 1 for equal ones."""
+
+    in_kmeans: float
+    in_votes: float
+
+
+EQUAL = Balance(1.0, 1.0)
+# Without any, the votes would let the large clusters swallow the rest.
+UNEQUAL = Balance(0.0, 0.3)
+
+
+def without_nuisance(base: Tensor, labels: Tensor, novel: Tensor) -> Tensor:
+    """The novel rows [Nn, D] as unit rows [Nn, axes]. What varies within a base class is nuisance in a new one too."""
+    whitened = (novel - novel.mean(0)) @ within_class_whitening(base, labels, _SHRINKAGE)
+    axes = torch.linalg.eigh(whitened.T @ whitened).eigenvectors
+    return normalize(whitened @ axes[:, -AXES:], dim=-1)
+
+
+def neighbours_of(units: Tensor, classes: int) -> Tensor:
+    """[N, neighbours]: the nearest rows, once each row's cosines are discounted by those with its own nearest rows.
+
+    A bland picture is near to many others, of any class, and would have a say in all of them. The discount is that of
+    CSLS (Conneau et al. 2018).
+    """
+    count = graph_degree(len(units), _NEIGHBOURS, classes)
+    crowding = nearest(units, count)[0].mean(1, keepdim=True).to(units.device)
+    discounted = torch.cat([units, -_HUB_DISCOUNT * crowding], 1)
+    return nearest(discounted, count, pad(units, (0, 1), value=1))[1].to(units.device)
+
+
+def assigned(logits: Tensor, balance: float, iterations: int, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Rows [N, K] that sum to 1, and the columns' scales [K], from which the next call can go on.
+
+    It is Sinkhorn's iteration with the scales raised to the power `balance`, as in unbalanced transport.
+    """
+    matrix = (logits - logits.amax(1, keepdim=True)).clamp_(min=_LEAST_LOGIT).mul_(np.log2(np.e)).exp2_()
+    scales = matrix.new_ones(matrix.shape[1]) if scales is None else scales
+    for _ in range(iterations if balance else 0):
+        sums = (matrix @ scales).reciprocal_() @ matrix
+        scales = (sums.min() / sums) ** balance
+    return matrix.mul_(scales).div_(matrix.sum(1, keepdim=True)), scales
+
+
+class Clusterer:
+    """For unit rows [N, D] of so many classes. Assignments are [N, K], with rows that sum to 1."""
+
+    def __init__(self, units: Tensor, classes: int, seed: int) -> None:
+        self.classes, self.generator = classes, torch.Generator().manual_seed(seed)
+        self.neighbours = neighbours_of(units, classes)
+        self.units = normalize(embedding_bag(self.neighbours, units), dim=-1)
+        """Each row averaged with its nearest rows, which keeps what they share."""
+        rows = torch.arange(len(units), device=units.device).repeat_interleave(self.neighbours.shape[1])
+        askers, voters = torch.cat([rows, self.neighbours.flatten()]), torch.cat([self.neighbours.flatten(), rows])
+        askers, order = askers.sort(stable=True)
+        self._voters, self._offsets = (
+            voters[order],
+            torch.searchsorted(askers, rows[:: self.neighbours.shape[1]].clone()),
+        )
+
+    def cosines(self, count: int, balance: Balance, start: Tensor | None, starts: int = 1) -> Tensor:
+        """Each row's cosine with each centre [N, count], by spherical k-means.
+
+        It goes on from the assignments `start`, or else takes the best of several random `starts`.
+        """
+        if start is not None:
+            return self._settled(normalize(start.T @ self.units, dim=-1), balance, LATER_ROUNDS)[0]
+        draws = (torch.randperm(max(len(self.units), count), generator=self.generator)[:count] for _ in range(starts))
+        outcomes = [self._settled(self.units[rows % len(self.units)], balance, FIRST_ROUNDS) for rows in draws]
+        return max(outcomes, key=lambda outcome: float(outcome[1]))[0]
+
+    def joined(self, over_clusters: Tensor, earlier: Tensor | None) -> Tensor:
+        """Assignments to the classes, from joining the over-clusters that are most linked, by average linkage.
+
+        Unlike k-means, that has no liking for equal sizes. The clusters are numbered after any `earlier` ones.
+        """
+        parts = over_clusters.argmax(1).unique(return_inverse=True)[1]
+        if (count := int(parts.max()) + 1) > self.classes:
+            pairs = (parts[:, None] * count + parts[self.neighbours]).flatten()
+            links = pairs.bincount(minlength=count**2).view(count, count).cpu().numpy()
+            links = (links + links.T) / np.outer(*[links.sum(0) + links.sum(1)] * 2)
+            linkage = AgglomerativeClustering(self.classes, metric="precomputed", linkage="average")
+            parts = parts.new_tensor(linkage.fit_predict(1 - links / links.max()))[parts]
+        assignments = one_hot(parts, self.classes).float()
+        return (
+            assignments if earlier is None else assignments[:, best_pairs((earlier.T @ assignments).cpu().numpy())[1]]
+        )
+
+    def best_voted(self, starts: list[Tensor], balance: Balance) -> Tensor:
+        """The votes' result from the best of these starts. k-means can lose good clusters, so others compete with it."""
+        return max((self.voted(start, balance) for start in starts), key=self._merit)
+
+    def voted(self, assignments: Tensor, balance: Balance) -> Tensor:
+        """After rounds in which each row takes its neighbours' votes.
+
+        k-means draws a flat border halfway between two centres. Votes move it to where few neighbours lie across it.
+        """
+        scales = None
+        for _ in range(_VOTES):
+            votes = embedding_bag(self._voters, assignments, self._offsets) + _LEAST_VOTE
+            assignments, scales = assigned(_SHARPENING * votes.log(), balance.in_votes, _ITERATIONS_IN_A_VOTE, scales)
+        return assignments
+
+    def _settled(self, centres: Tensor, balance: Balance, rounds: int) -> tuple[Tensor, Tensor]:
+        """The cosines, and how well they fit."""
+        scales = None
+        for _ in range(rounds):
+            plan, scales = assigned(
+                self.units @ (centres.T / _EPSILON), balance.in_kmeans, _ITERATIONS_IN_A_ROUND, scales
+            )
+            centres = normalize(plan.T @ self.units, dim=-1)
+        cosines = self.units @ centres.T
+        return cosines, (plan * cosines).sum()
+
+    def _merit(self, assignments: Tensor) -> tuple[int, float]:
+        """The clusters in use, and then how much more often neighbours share one than chance has it (Cohen's kappa).
+
+        Modularity would rather cut a large class in two than keep two small ones apart.
+        """
+        clusters = assignments.argmax(1)
+        shares = clusters.bincount() / len(clusters)
+        agreement, chance = (
+            float((clusters[self.neighbours] == clusters[:, None]).float().mean()),
+            float(shares @ shares),
+        )
+        return int(shares.count_nonzero()), (agreement - chance) / max(1 - chance, 1e-9)
