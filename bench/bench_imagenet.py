@@ -1,4 +1,4 @@
-"""The main job's step: imagenet-a's discovery at batch 256, beside the official-style step under the same AMP."""
+"""The main job's step: imagenet-a's discovery at batch 256, beside the official-style step in fp16."""
 
 from contextlib import closing
 from dataclasses import replace

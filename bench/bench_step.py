@@ -21,7 +21,7 @@ HALF = best_precision(DEVICE)
 PLAIN = Runtime(DEVICE, "fp32", "torch", "torch", compile=False, cuda_graph=False, workers=1)
 WARM_UP = WARM_UP_CALLS + 2 if ON_GPU else 1
 
-BASELINES = [("baseline, autocast", HALF), ("baseline, fp32", "fp32")]
+BASELINES = [("baseline, autocast", "fp16" if ON_GPU else HALF), ("baseline, fp32", "fp32")]
 # Each rung keeps those above it.
 LADDER: dict[str, dict[str, Any]] = {
     "batched heads, static shapes, fp32": {},

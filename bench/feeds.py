@@ -63,7 +63,7 @@ def packed(jpegs: Path, scratch: Path, *, as_pixels: bool) -> Path:
     """These photos as a pack, of their own bytes or of 128 px squares."""
     root, file = scratch / "layout", scratch / f"{'pixels' if as_pixels else 'bytes'}.pack"
     if not root.exists():
-        (root / "val/class").mkdir(parents=True)
-        shutil.copytree(jpegs, root / "train/class")
+        for part in "train", "val":
+            shutil.copytree(jpegs, root / part / "class")
     pack(root, file, FAST_SIZE if as_pixels else None, as_pixels, workers=1)
     return file

@@ -19,6 +19,7 @@ import torch
 from bench.piles import Pile, Row, table_rows
 from comex_fast.discovery.communities import Graph
 from comex_fast.discovery.constants import Constants
+from comex_fast.discovery.joining import joined
 from comex_fast.discovery.search import cut, neighbour_graph, settle
 from comex_fast.discovery.space import Space
 from comex_fast.evaluation.pile import with_known_labels_fixed
@@ -44,8 +45,8 @@ class Trial:
     """A pile, with the stages of its search that several candidates share."""
 
     def __init__(self, pile: Pile) -> None:
-        features, self.given, self.truth = torch.from_numpy(pile.features), pile.given, pile.truth
-        self.units = Space.fit(features, self.given, np.random.default_rng(0)).place(features)
+        self.features, self.given, self.truth = torch.from_numpy(pile.features), pile.given, pile.truth
+        self.units = Space.fit(self.features, self.given, np.random.default_rng(0)).place(self.features)
         self.cut = cache(self._cut)
 
     def _cut(self, constants: Constants) -> tuple[Graph, np.ndarray]:
@@ -56,6 +57,7 @@ class Trial:
         """The accuracy on the pile, and the number of new classes."""
         graph, groups = self.cut(Constants(**{name: getattr(constants, name) for name in _OF_CUT}))
         groups = settle(self.units, graph, self.given, groups, None, constants)
+        groups = joined(self.features, self.units, self.given, groups)
         is_free, known = self.given < 0, int(self.given.max()) + 1
         return with_known_labels_fixed(groups[is_free], self.truth[is_free], known), int(groups.max()) + 1 - known
 

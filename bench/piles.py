@@ -18,8 +18,13 @@ from bench.photos import ALBUMS, Album
 from comex_fast.evaluation.pile import seeded_kmeans, with_known_labels_fixed
 from comex_fast.tables import markdown_table
 
-FOLDERS = {"caltech": "caltech/classes", "grocery": "grocery", "imagenet-mini": "imagenet-mini/train"}
-_SPLITS = {"caltech": [(6, 7), (10, 40)], "grocery": [(20, 20), (10, 40)], "imagenet-mini": [(6, 7), (10, 0), (10, 26)]}
+FOLDERS = {"caltech": "caltech/classes", "grocery": "grocery", "imagenet-mini": "imagenet-mini/train", "steel": "steel"}
+_SPLITS = {
+    "caltech": [(3, 10), (6, 7), (10, 40)],
+    "grocery": [(3, 20), (20, 20), (10, 40)],
+    "imagenet-mini": [(3, 10), (6, 7), (10, 0), (10, 26)],
+    "steel": [(3, 3), (6, 0)],
+}
 MOST_IN_A_CLASS, _MOST_LABELLED = 200, 20
 _CIFAR10_LABELLED = 400
 

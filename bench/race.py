@@ -18,6 +18,8 @@ from typing import Any
 from comex_fast.files import read_json, write_json
 from comex_fast.tables import markdown_table
 
+_BUDGET = 0.05
+
 
 def official(data: Path, folder: Path, flags: list[str]) -> dict[str, Any]:
     seconds = _timed(folder, ["bench.official", data, "--out", folder / "score.json", *flags, "--cache-dir", folder])
@@ -27,7 +29,7 @@ def official(data: Path, folder: Path, flags: list[str]) -> dict[str, Any]:
 def ours(data: Path, folder: Path, flags: list[str]) -> dict[str, Any]:
     pack, run = folder / "imagenet-mini.pack", folder / "run"
     packing = _timed(folder, ["comex_fast", "pack", data, pack, "--pixels", "--size", 64])
-    settings = ["--preset", "imagenet-mini", "--recipe", "fast", "--no-report", *flags]
+    settings = ["--preset", "imagenet-mini", "--recipe", "fast", "--budget", _BUDGET, "--no-report", *flags]
     training = _timed(folder, ["comex_fast", *settings, "--data-dir", pack, "--out", run, "--cache-dir", folder])
     metrics = read_json(run / "metrics.json")
     return {

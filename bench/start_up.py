@@ -32,7 +32,7 @@ def write_pack(path: Path) -> None:
     listing = np.frombuffer(json.dumps(groups).encode(), np.uint8)
     with path.open("wb") as file:
         file.seek(CONTENT_START + int(records["end"][-1]))
-        finish(file, Tables(records.view(np.uint8), pack_names(names), listing, pack_names([])), _SIDE)
+        finish(file, Tables(records.view(np.uint8), pack_names(names), listing, pack_names([])), _SIDE, is_shrunk=False)
 
 
 def main() -> None:

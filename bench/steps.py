@@ -1,6 +1,7 @@
 """A preset's discovery step at batch 256 on random inputs, ours and the official-style one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from bench.baseline import BaselineHeads
 from bench.null_gpu import has_no_values
-from comex_fast import preset
+from comex_fast import fast_recipe, preset
 from comex_fast.config import Config
-from comex_fast.encoders.from_scratch import resnet18
+from comex_fast.encoders.from_scratch import deepnet, resnet18
 from comex_fast.machine.runtime import Runtime
 from comex_fast.machine.world import World
 from comex_fast.method.experts import Experts
@@ -27,9 +28,10 @@ from comex_kernels import Backend
 
 ROWS, BASE_ROWS, DIM = 256, 128, 512
 _RATE, _MOMENTUM, _DECAY = 0.01, 0.9, 1.5e-4
-_NOVEL_IMAGES = 39_000
-FAST = preset("imagenet-a", recipe="fast")
-FAST_SIZE = FAST.schedule.start_size or FAST.preprocessing.image_size
+_IMAGES, _NOVEL_IMAGES, _SIDE = 1_170_000, 39_000, 375
+_FAST_SHAPES = fast_recipe.shapes(fast_recipe.default_budget(_IMAGES, _SIDE), _SIDE)
+FAST_SIZE = _FAST_SHAPES["image_size"]
+FAST = preset("imagenet-a", recipe="fast", **_FAST_SHAPES | fast_recipe.views(FAST_SIZE) | {"batch_size": ROWS})
 
 
 def baseline_heads(config: Config, device: torch.device) -> tuple[BaselineHeads, Tensor]:
@@ -50,7 +52,12 @@ def our_heads(config: Config, runtime: Runtime) -> tuple[Discovery, Tensor]:
 
 
 def baseline_step(config: Config, runtime: Runtime) -> Callable[[], None]:
-    """Its images come augmented and normalised. Ours are uint8 crops, and our step includes the colour stage."""
+    """Its images come augmented and normalised. Ours are uint8 crops, and our step includes the colour stage.
+
+    On a card its mixed precision is fp16, as the official code's is. In bf16, cuDNN leaves the norms to torch.
+    """
+    if runtime.device.type == "cuda" and runtime.precision != "fp32":
+        runtime = replace(runtime, precision="fp16")
     device, size = runtime.device, config.preprocessing.image_size
     (heads, labels), encoder = baseline_heads(config, device), resnet18(config.preprocessing).to(device)
     views = torch.randn(2, ROWS, 3, size, size, device=device)
@@ -82,14 +89,18 @@ def our_step(
 
 
 def fast_step(runtime: Runtime, *, is_discovery: bool) -> tuple[Step, list[Tensor]]:
-    """A step of imagenet-a's fast recipe at its first image size, with Muon, and a batch for it."""
+    """A step of imagenet-a's fast recipe, and a batch for it."""
     schedule, settings, ops = FAST.schedule, FAST.objective, Ops.on(runtime.backend)
-    experts, base_rows = Experts(DIM, *FAST.data.classes, FAST.architecture), round(ROWS * (schedule.base_share or 1))
+    encoder = deepnet(FAST.preprocessing, FAST.architecture.width).channels_last()
+    experts, base_rows = (
+        Experts(encoder.dim, *FAST.data.classes, FAST.architecture),
+        round(ROWS * (schedule.base_share or 1)),
+    )
     objective: Pretraining | Discovery = Pretraining(experts, settings, ops)
     recipe = FAST.augmentation.in_pretraining()
     if is_discovery:
         objective, recipe = StoredDiscovery(experts, settings, ops, base_rows, _NOVEL_IMAGES), FAST.augmentation
-    embedder = Embedder(resnet18(FAST.preprocessing).channels_last(), [recipe]).use(EncoderOps.on(runtime.backend))
+    embedder = Embedder(encoder, [recipe]).use(EncoderOps.on(runtime.backend))
     step = Step(
         embedder, objective, runtime, World(), _MOMENTUM, _DECAY, muon_scale=schedule.muon_lr / schedule.base_lr
     )

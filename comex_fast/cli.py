@@ -111,7 +111,7 @@ def predict(arguments: list[str]) -> None:
             reject_below: Give no label where the confidence, from 0 to 1, is below this.
             top_k: Write this many labels for each image, the likeliest first.
             reject_unfamiliar: Give no label to an image that is unlike all the classes. This is the share, from 0 to 1,
-                of new images of its own classes that are rejected too. None: 0.07 for a run on photos. 0 turns it off.
+                of new images of its own classes that are rejected too. None: 0.045 for a run on photos. 0 turns it off.
         """
         from comex_fast.jobs.predict import predict
 

@@ -13,6 +13,7 @@ from comex_fast.discovery.communities import FREE, Graph, communities
 from comex_fast.discovery.constants import Constants
 from comex_fast.discovery.dissolving import Dissolver
 from comex_fast.discovery.groups import group_sums, renumbered
+from comex_fast.discovery.joining import joined
 from comex_fast.discovery.neighbours import nearby_others
 from comex_fast.discovery.outliers import find_outliers
 from comex_fast.discovery.refinement import fit_of, refined
@@ -57,6 +58,8 @@ def _search_joined(
     groups = settle(units, graph, given, cut(graph, given, count, constants, rng), count, constants)
     cosines = fit_of(units, groups).own
     is_outlier = find_outliers(features, neighbours, cosines, groups, given, constants.stray)
+    if count is None:
+        groups = joined(features, units, given, groups)
     labels = _without_clutter(groups, is_outlier, given, count)
     return Found(_largest_first(labels[bursts], int(given.max()) + 1), space), cosines
 

@@ -10,6 +10,8 @@ _MOST_PROBES, _CHUNK = 2000, 256
 _LEAST_SEPARATION = 3.3
 # They also share that class's direction. Two noisy classes overlap as much, but their centres do not.
 _LEAST_COSINE = 0.6
+# The density is taken at so many points from one group to the other, in a Gaussian window of so many steps.
+_POINTS, _WINDOW = 21, 2.5
 
 
 def mean_average_precision(units: Tensor, labels: np.ndarray) -> float:
@@ -42,3 +44,17 @@ def _separation(first: Tensor, second: Tensor) -> float:
     # Any two samples' means differ by this much, which in many dimensions is a lot.
     by_chance = sum(float(rows.var(0, correction=0).sum()) / max(1, len(rows) - 1) for rows in (first, second))
     return (float(axis @ axis) - by_chance) / (np.mean(variances) ** 0.5 + 1e-12)
+
+
+def dip(first: Tensor, second: Tensor) -> float:
+    """On the line between two groups, the lowest density over the lower of the peaks beside it. 1 is no dip at all."""
+    axis, places = first.mean(0) - second.mean(0), []
+    for rows, side in (first, 1), (second, -1):
+        # Each row has drawn the line towards itself. In many dimensions, that alone would open a gap.
+        own_pull = ((rows - rows.mean(0)) * rows).sum(1) / max(1, len(rows) - 1)
+        places.append((rows @ axis - side * own_pull).numpy())
+    line, step = np.linspace(*map(np.median, places), _POINTS, retstep=True)
+    offsets = (np.concatenate(places)[:, None] - line) / (_WINDOW * abs(step) + 1e-12)
+    density = np.exp(-0.5 * offsets**2).sum(0) + 1e-12
+    peaks = np.minimum(np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1])
+    return float((density / peaks).min())

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from comex_fast.discovery.familiarity import Familiarity
 
-UNFAMILIAR = 0.07
+UNFAMILIAR = 0.045
 """The familiarity below which a picture is rejected, unless the user says otherwise."""
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import adjusted_rand_score, roc_auc_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from comex_fast import Discoverer
 from comex_fast.discovery.familiarity import Familiarity
-from comex_fast.discovery.separation import are_halves
+from comex_fast.discovery.separation import are_halves, dip
 from comex_fast.evaluation.pile import with_known_labels_fixed
 from helpers import blobs
 
@@ -144,3 +144,25 @@ def test_only_groups_that_share_a_direction_are_halves_of_one_class():
     whole = 6 * axes[0] + noise[0]
     assert are_halves(whole[whole[:, 1] > 0], whole[whole[:, 1] <= 0])
     assert not are_halves(2 * axes[0] + noise[0], 2 * axes[1] + noise[1])  # They overlap as much.
+
+
+def sheets(rows, seed):
+    """Six classes, each a curved surface that is far wider than its noise."""
+    rng, truth = np.random.default_rng(seed), np.arange(rows) % 6
+    centres, phases, slopes = rng.normal(size=(6, 48)), rng.uniform(0, 7, (6, 48)), rng.normal(size=(6, 2, 48))
+    angles = np.einsum("na,nad->nd", rng.uniform(-1.5, 1.5, (rows, 2)), slopes[truth]) + phases[truth]
+    return centres[truth] + 0.5 * np.sin(angles) + 0.05 * rng.normal(size=(rows, 48)), truth
+
+
+@pytest.mark.parametrize("rows,labelled", [(1500, 120), (1500, 1500), (15_000, 120)])
+def test_classes_that_are_smooth_sheets_stay_whole_in_a_pile_of_any_size(rows, labelled):
+    features, truth = sheets(rows, seed=rows + labelled)
+    found = Discoverer().fit_predict(features, np.where((truth < 3) & (np.arange(rows) < labelled), truth, -1))
+    assert found.max() == 5 and adjusted_rand_score(truth, found) > 0.99
+
+
+def test_the_density_dips_between_two_classes_and_not_between_the_halves_of_one():
+    noise = torch.randn(2, 60, 384, generator=torch.Generator().manual_seed(0))
+    whole = noise.flatten(0, 1) * torch.where(torch.arange(384) == 0, 6, 1)
+    assert dip(whole[whole[:, 0] > 0], whole[whole[:, 0] <= 0]) > 0.6
+    assert dip(noise[0] + 8 * torch.eye(384)[0], noise[1]) < 0.1
