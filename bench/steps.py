@@ -31,7 +31,8 @@ _RATE, _MOMENTUM, _DECAY = 0.01, 0.9, 1.5e-4
 _IMAGES, _NOVEL_IMAGES, _SIDE = 1_170_000, 39_000, 375
 _FAST_SHAPES = fast_recipe.shapes(fast_recipe.default_budget(_IMAGES, _SIDE), _SIDE)
 FAST_SIZE = _FAST_SHAPES["image_size"]
-FAST = preset("imagenet-a", recipe="fast", **_FAST_SHAPES | fast_recipe.views(FAST_SIZE) | {"batch_size": ROWS})
+FAST = preset("imagenet-a", recipe="fast").with_settings(**_FAST_SHAPES | fast_recipe.views(FAST_SIZE))
+FAST = FAST.with_settings(batch_size=ROWS)
 
 
 def baseline_heads(config: Config, device: torch.device) -> tuple[BaselineHeads, Tensor]:

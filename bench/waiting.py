@@ -50,12 +50,22 @@ def _refine_seconds(run: Path) -> float:
 
 
 def _page_seconds(run: Path) -> list[float]:
-    """Until the server listens, from there until the first photos show, and from a discard until it is drawn."""
+    """Until the server listens, from there until the first photos show, and from a move and a split until they are drawn."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         quiet = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
+
+        def seconds_after(key: str) -> float:
+            time.sleep(1)  # The thumbnails are still loading.
+            began = time.perf_counter()
+            with page.expect_response("**/api/gallery*"):
+                page.keyboard.press(key)
+            while page.evaluate("document.body.ariaBusy") == "true":
+                time.sleep(0.01)
+            return time.perf_counter() - began
+
         marks = [time.perf_counter()]
         with subprocess.Popen([*_PROGRAM, "review", run, "--no-browser"], stdout=subprocess.PIPE, text=True) as server:
             try:
@@ -67,12 +77,12 @@ def _page_seconds(run: Path) -> list[float]:
                     time.sleep(0.02)
                 marks.append(time.perf_counter())
                 page.keyboard.press("ArrowRight")
-                page.keyboard.press("Delete")
-                page.wait_for_selector("body[aria-busy=false]")
-                marks.append(time.perf_counter())
+                page.keyboard.press("m")
+                page.keyboard.type("heron")
+                actions = [seconds_after(key) for key in ("Enter", "s")]
             finally:
                 server.terminate()
-    return np.diff(marks).tolist()
+    return [*np.diff(marks), *actions]
 
 
 def times_table() -> str:
@@ -80,5 +90,5 @@ def times_table() -> str:
     for photos in 2500, 20_000:
         with tempfile.TemporaryDirectory() as root:
             run = _finished_run(Path(root), photos)
-            rows.append([f"{photos:,}", *(f"{value:.1f}" for value in (_refine_seconds(run), *_page_seconds(run)))])
-    return markdown_table(["Photos", "refine (s)", "Server starts (s)", "Page opens (s)", "An action (s)"], rows)
+            rows.append([f"{photos:,}", *(f"{value:.2f}" for value in (_refine_seconds(run), *_page_seconds(run)))])
+    return markdown_table(["Photos", "refine", "Server starts", "Page opens", "A move", "A split"], rows)

@@ -32,20 +32,21 @@ def joined(features: Tensor, units: Tensor, given: np.ndarray, groups: np.ndarra
     wholes, fit = _wholes(centred, units, groups, known, max(_LEAST_COSINE, 1 - apart)), fit_of(units, groups)
 
     mended = (is_labelled & (fit.rival_cosine > fit.own) & (wholes[fit.rival] == given)).sum()
-    of_known, of_new = (_width(centred[rows], groups[rows]) for rows in (is_labelled, groups >= known))
+    of_known, of_new = _width(centred, groups, is_labelled), _width(centred, groups, groups >= known)
     if mended <= max(1, _LEAST_MENDED * is_labelled.sum()) and of_known <= _LEAST_WIDENING * of_new:
         wholes = _wholes(centred, units, groups, known, max(_LEAST_COSINE, 1 - _UNCONFIRMED_REACH * apart))
     return wholes[groups]
 
 
-def _width(rows: Tensor, groups: np.ndarray) -> float:
-    """A usual row's cosine distance from the centre of its group."""
+def _width(rows: Tensor, groups: np.ndarray, among: np.ndarray) -> float:
+    """Among some of the rows, a usual one's cosine distance from the centre of its group."""
+    rows, groups = rows[among], groups[among]
     centres = group_sums(rows, groups)[groups]
     return 1 - float(cosine_similarity(rows, centres).median())
 
 
 def _wholes(centred: Tensor, units: Tensor, groups: np.ndarray, known: int, least_cosine: float) -> np.ndarray:
-    """For each group, the one that it ends in. Two of the first `known` are never joined, and those keep their numbers."""
+    """For each group, the one that it ends in. Two of the first `known` are never joined, and keep their numbers."""
     wholes = np.arange(groups.max() + 1)
     while True:
         present = wholes[groups]

@@ -4,7 +4,6 @@ Each answer spreads over the neighbour graph (Zhou et al. 2004). The groups that
 without answers nothing changes.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -37,23 +36,37 @@ class Propagated(NamedTuple):
     """[N] from 0 to 1: how little the answers support that label. It is 0 for an answered row."""
 
 
-class Propagation:
-    """For unit rows [N, D], their `nearest_rows`, each row's first group from 0, and its known label or FREE."""
+class Spreader:
+    """The neighbour graph, from the `nearest_rows` and each row's group. Edges between two groups are weakened."""
 
-    def __init__(self, units: Tensor, nearest: Nearest, groups: np.ndarray, known: np.ndarray) -> None:
-        self.units, self.groups, self.known = units, groups, known
+    def __init__(self, nearest: Nearest, groups: np.ndarray) -> None:
         self.graph = _graph(nearest, groups)
-        centres = normalize(group_sums(units, groups), dim=-1)
-        self.typicality = (units * centres[groups]).sum(1).numpy()
-        # An answer changes one label's rows, so the other labels' reach is kept.
-        self._reach = lru_cache(1024)(self._reach_of)
+        self._reaches: dict[bytes, np.ndarray] = {}
 
     def spread(self, amounts: np.ndarray) -> np.ndarray:
-        """[N] -> [N]: what each row gets when every row passes its amount on to its neighbours, again and again."""
+        """[N] or [N, kinds]: what each row gets when every row passes its amount on to its neighbours, again and again."""
         reached = amounts = amounts.astype(np.float32)
         for _ in range(_STEPS):
             reached = amounts + _DECAY * (self.graph @ reached)
         return reached
+
+    def reach(self, sources: list[np.ndarray]) -> np.ndarray:
+        """[N, sources]: what spreads from each set of rows. An answer changes one, so the others' reach is kept."""
+        reaches = dict(self._reaches)
+        if new := [rows for rows in sources if rows.tobytes() not in reaches]:
+            amounts = np.stack([np.bincount(rows, minlength=self.graph.shape[0]) for rows in new], 1)
+            reaches |= {rows.tobytes(): own for rows, own in zip(new, self.spread(amounts).T.copy(), strict=True)}
+        self._reaches = kept = {rows.tobytes(): reaches[rows.tobytes()] for rows in sources}
+        return np.stack(list(kept.values()), 1)
+
+
+class Propagation:
+    """For unit rows [N, D], each row's first group from 0, and its known label or FREE."""
+
+    def __init__(self, units: Tensor, spreader: Spreader, groups: np.ndarray, known: np.ndarray) -> None:
+        self.units, self.spreader, self.groups, self.known = units, spreader, groups, known
+        centres = normalize(group_sums(units, groups), dim=-1)
+        self.typicality = (units * centres[groups]).sum(1).numpy()
 
     def propagate(self, group_labels: np.ndarray, answers: np.ndarray) -> Propagated:
         """From each group's label [G], and each row's answered label or FREE [N]."""
@@ -64,7 +77,7 @@ class Propagation:
             return Propagated(start, np.ones(len(rows)))
         taught, columns = np.unique(fixed[is_fixed], return_inverse=True)
         votes = count_pairs(groups[is_fixed], columns, (len(group_labels), len(taught)))
-        reach = np.stack([self._reach(tuple(np.flatnonzero(fixed == label))) for label in taught], 1)
+        reach = self.spreader.reach([np.flatnonzero(fixed == label) for label in taught])
         is_own = taught == group_labels[:, None]
         has_own = (is_own & (votes > 0)).any(1)
 
@@ -88,9 +101,6 @@ class Propagation:
         support = np.where(taught[column] == labels, reach[rows, column], 0)
         sureness = support / (support + _HALF_SURE) * scores[rows, column] / (scores.sum(1) + 1e-30)
         return Propagated(labels, np.where(is_fixed, 0, 1 - sureness))
-
-    def _reach_of(self, rows: tuple[int, ...]) -> np.ndarray:
-        return self.spread(np.bincount(rows, minlength=len(self.groups)))
 
     def _allowed(
         self, reach: np.ndarray, taught: np.ndarray, answers: np.ndarray, votes: np.ndarray, is_open: np.ndarray

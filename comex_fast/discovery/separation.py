@@ -53,7 +53,7 @@ def dip(first: Tensor, second: Tensor) -> float:
         # Each row has drawn the line towards itself. In many dimensions, that alone would open a gap.
         own_pull = ((rows - rows.mean(0)) * rows).sum(1) / max(1, len(rows) - 1)
         places.append((rows @ axis - side * own_pull).numpy())
-    line, step = np.linspace(*map(np.median, places), _POINTS, retstep=True)
+    line, step = np.linspace(np.median(places[0]), np.median(places[1]), _POINTS, retstep=True)
     offsets = (np.concatenate(places)[:, None] - line) / (_WINDOW * abs(step) + 1e-12)
     density = np.exp(-0.5 * offsets**2).sum(0) + 1e-12
     peaks = np.minimum(np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1])

@@ -113,7 +113,7 @@ class Clusterer:
         )
 
     def best_voted(self, starts: list[Tensor], balance: Balance) -> Tensor:
-        """The votes' result from the best of these starts. k-means can lose good clusters, so others compete with it."""
+        """The votes' result from the best of these starts. k-means can lose good clusters, so others compete."""
         return max((self.voted(start, balance) for start in starts), key=self._merit)
 
     def voted(self, assignments: Tensor, balance: Balance) -> Tensor:

@@ -67,7 +67,7 @@ class TokenStore:
 
     def _map(self, tokens: IO[bytes], count: int) -> np.ndarray:
         """torch takes no read-only array. Nothing writes to it."""
-        return np.memmap(tokens, self.record, "r+", shape=count).view(np.ndarray)  # type: ignore[call-overload]
+        return np.memmap(tokens, self.record, "r+", shape=count).view(np.ndarray)
 
     def _check_room(self, missing: int, wanted: int) -> None:
         needed, free = missing * self.record.itemsize, shutil.disk_usage(self.tokens.parent).free

@@ -56,9 +56,8 @@ def sort(path: str | Path, out: Path, link: bool = False) -> dict[str, int]:
     skipped = (
         dict(cells for _, cells in read_table(run.skipped, PATH_COLUMN, ("reason",))) if run.skipped.exists() else {}
     )
-    _list_skipped(
-        out / _SKIPPED, skipped | {str(photo.path): photo.fault or "its file has moved" for photo in unplaced}, run
-    )
+    faults = {str(photo.path): photo.fault or "its file has moved" for photo in unplaced}
+    _list_skipped(out / _SKIPPED, skipped | faults, run)
 
     sizes = Counter(file.parent.name for file in placed)
     if others := [str(file) for file in sorted(out.glob("*/[!.]*")) if file not in placed]:

@@ -168,7 +168,7 @@ def _read_job(
     left_out: frozenset[Named],
     begun_with: Manifest | None,
 ) -> tuple[_Job, Truth]:
-    task, truth = read_task(requested, machine, given, left_out, begun_with and begun_with.digests)
+    task, truth = read_task(requested, machine, given, left_out, begun_with.digests if begun_with else None)
     if requested.data.base_classes and requested.data.num_novel_classes != "auto" and not requested.data.labelled:
         requested = requested.with_defaults(num_novel_classes=len(truth.novel_names))
     return _Job(run, requested, task, machine, given), truth

@@ -16,7 +16,7 @@ from comex_fast.runs.manifest import UNLABELLED
 
 def packing_of(pack: Pack | None) -> tuple[int, bool] | None:
     """The `--size` and `--pixels` that turn a file into what the pack holds."""
-    return pack and (pack.side, pack.pixels is not None)
+    return (pack.side, pack.pixels is not None) if pack else None
 
 
 def are_trained_on(run: RunFolder, images: Images) -> np.ndarray:

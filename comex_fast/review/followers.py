@@ -50,6 +50,7 @@ def _surest(sorting: Sorting, rows: np.ndarray, place: int, least: int) -> np.nd
     stays[rows] = False
     if not stays.any():
         return rows[:least]
-    to_example, to_staying = ((units[rows] @ units[among].T).amax(1).numpy() for among in (is_example, stays))
+    to_example = (units[rows] @ units[is_example].T).amax(1).numpy()
+    to_staying = (units[rows] @ units[stays].T).amax(1).numpy()
     leads = (1 - to_staying) - _LEAD * (1 - to_example)
     return rows[np.argsort(-leads, kind="stable")[: max(least, (leads > 0).sum())]]

@@ -65,12 +65,12 @@ def _about_clusters(sorting: Sorting) -> Iterator[Question]:
 
 def _about_photos(sorting: Sorting) -> Iterator[Question]:
     """Each is chosen as if those before it had been answered."""
-    propagation = sorting.propagation
+    spreader = sorting.photos.spreader
     is_unnamed = np.array([sorting.kind(label) == "unnamed" for label in sorting.labels])[sorting.places]
     doubts = np.where(is_unnamed, 0, sorting.doubts)
     while (doubts > _LEAST_DOUBT).any():
-        row = int(np.where(doubts > _LEAST_DOUBT, propagation.spread(doubts) * doubts**0.25, -1).argmax())
-        reach = propagation.spread(np.arange(len(doubts)) == row)
+        row = int(np.where(doubts > _LEAST_DOUBT, spreader.spread(doubts) * doubts**0.25, -1).argmax())
+        reach = spreader.spread(np.arange(len(doubts)) == row)
         settled = doubts * reach / (reach + _LEAST_DOUBT)
         doubts -= settled
         doubts[row] = 0

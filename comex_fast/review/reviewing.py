@@ -91,7 +91,10 @@ class Review:
 
     def removed(self) -> Edits:
         """What an old copy of a file would have taken back or changed. The newer answers stand meanwhile."""
-        sorting, outdated = self.sorting(), self.journal.note("outdated", [[], []])
+        return self.removed_from(self.sorting())
+
+    def removed_from(self, sorting: Sorting) -> Edits:
+        outdated = self.journal.note("outdated", [[], []])
         shown = [file.cells(sorting) for file in self.files]
         parts = zip(outdated, shown, strict=True)
         return Edits(*({key: text for key, text in pairs if text != cells.get(key, "")} for pairs, cells in parts))
@@ -138,8 +141,10 @@ class Review:
     def followers(self) -> list[str]:
         """The paths of the photos that followed the last action, if that was a move or an answer."""
         with self.lock:
-            sorting = self.sorting()
-            return [sorting.photos.pile.paths[sorting.photos.row_of[digest]] for digest in self._followers(sorting)]
+            return self.followers_in(self.sorting())
+
+    def followers_in(self, sorting: Sorting) -> list[str]:
+        return [sorting.photos.pile.paths[sorting.photos.row_of[digest]] for digest in self._followers(sorting)]
 
     def take_back_followers(self) -> None:
         """Put those photos where they were. The ones that the user labelled stay."""

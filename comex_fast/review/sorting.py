@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from comex_fast.discovery.communities import FREE
-from comex_fast.discovery.propagation import Nearest, Propagated, Propagation, nearest_rows
+from comex_fast.discovery.propagation import Nearest, Propagated, Propagation, Spreader, nearest_rows
 from comex_fast.discovery.space import Space
 from comex_fast.inference.naming import DISCARD, Classes
 from comex_fast.runs.journal import Changes
@@ -43,6 +43,10 @@ class Photos:
     def nearest(self) -> Nearest:
         return nearest_rows(self.units)
 
+    @cached_property
+    def spreader(self) -> Spreader:
+        return Spreader(self.nearest, self.pile.first_groups)
+
     def take_graph_of(self, other: "Photos") -> None:
         """If that has the same photos and has made it already."""
         if all(np.array_equal(getattr(self.pile, name), getattr(other.pile, name)) for name in ("features", "known")):
@@ -60,7 +64,7 @@ class Photos:
 
     def _propagation(self, groups: bytes) -> Propagation:
         """The photos of no class are its group 0."""
-        return Propagation(self.units, self.nearest, 1 + np.frombuffer(groups, np.int64), self.pile.known)
+        return Propagation(self.units, self.spreader, 1 + np.frombuffer(groups, np.int64), self.pile.known)
 
 
 @dataclass(frozen=True)
@@ -130,15 +134,12 @@ class Sorting:
         """[N]: the classes from which the propagation starts."""
         return self.photos.with_values(self.photos.pile.first_groups.astype(np.int64), self.said.split_off)
 
-    @property
-    def propagation(self) -> Propagation:
-        return self.photos.propagation(self.starts.tobytes())
-
     @cached_property
     def propagated(self) -> Propagated:
         """The places that the corrections speak for. A discarded photo has no say: it may only be blurred."""
         answers = np.where(self.is_corrected & ~self.is_discarded, self.places, FREE)
-        return self.propagation.propagate(np.append(self.place_of_class[NO_CLASS], self.place_of_class[:-2]), answers)
+        propagation = self.photos.propagation(self.starts.tobytes())
+        return propagation.propagate(np.append(self.place_of_class[NO_CLASS], self.place_of_class[:-2]), answers)
 
     @cached_property
     def doubts(self) -> np.ndarray:

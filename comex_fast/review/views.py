@@ -43,7 +43,7 @@ def rows_by_id(photos: Photos) -> dict[str, int]:
 
 def overview(review: Review, skipped: int) -> Json:
     """`skipped` questions are passed over in this tab, so that many more are sent."""
-    removed, sorting = len(review.removed()), review.sorting()
+    sorting = review.sorting()
     places, labels, pile = sorting.places[sorting.is_free], sorting.labels, sorting.photos.pile
     sizes = np.bincount(places, minlength=len(labels)).tolist()
     doubtful = np.bincount(places, sorting.doubts[sorting.is_free] > IN_DOUBT, len(labels)).astype(int).tolist()
@@ -52,6 +52,7 @@ def overview(review: Review, skipped: int) -> Json:
         for label, size, count in zip(labels, sizes, doubtful, strict=True)
         if size or sorting.kind(label) == "base"
     ]
+    followers = review.followers_in(sorting)
     return {
         "title": _text(review.run.path.absolute().name),
         "photos": len(places),
@@ -62,9 +63,9 @@ def overview(review: Review, skipped: int) -> Json:
         "questions": [_question(sorting, question) for question in next_questions(sorting, _QUESTIONS + skipped)],
         "undo": review.undoable(),
         "redo": review.redoable(),
-        "followed": len(followers := review.followers()),
+        "followed": len(followers),
         "followers": [_photo(sorting, path) for path in followers[:_MOST_FOLLOWERS]],
-        "removed": removed,
+        "removed": len(review.removed_from(sorting)),
         "missing": _text(describe_missing(pile, sorting.is_free & ~sorting.is_discarded)),
         "problems": list(map(_text, review.problems)),
     }

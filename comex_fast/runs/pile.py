@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Self
@@ -153,15 +154,21 @@ class Pile:
 
     def are_missing(self) -> np.ndarray:
         """For each photo, whether its file is gone. An item of a Dataset has a relative name, and never is."""
-        parts, present = [path.rpartition(os.sep) for path in self.paths], dict[str, set[str]]()
-        for folder in filter(os.path.isabs, {folder + os.sep for folder, _, _ in parts}):
-            names = present[folder[:-1]] = set()
+        is_gone = np.zeros(len(self), bool)
+        for folder, row_of in self._rows_by_folder.items():
+            unlisted = set(row_of)
             with suppress(OSError):
-                names.update(os.listdir(folder))  # noqa: PTH208
-        unlisted = (folder in present and name not in present[folder] for folder, _, name in parts)
-        return np.array(
-            [gone and not os.path.lexists(path) for gone, path in zip(unlisted, self.paths, strict=True)], bool
-        )
+                unlisted.difference_update(os.listdir(folder))  # noqa: PTH208
+            is_gone[[row for name in unlisted if not os.path.lexists(folder + name) for row in row_of[name]]] = True
+        return is_gone
+
+    @cached_property
+    def _rows_by_folder(self) -> dict[str, dict[str, list[int]]]:
+        rows = defaultdict[str, dict[str, list[int]]](dict)
+        for row, path in enumerate(self.paths):
+            folder, separator, name = path.rpartition(os.sep)
+            rows[folder + separator].setdefault(name, []).append(row)
+        return {folder: own for folder, own in rows.items() if os.path.isabs(folder)}  # noqa: PTH117
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "paths"}
