@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
+from torch import Tensor
 
 from bench.feeds import CONFIG
 from bench.measure import DEVICE, ON_GPU, as_in_training
 from bench.op_cases import measure_beside
 from comex_fast.data.batching.crops import pixel_boxes, random_crops
 from comex_fast.encoders.from_scratch import resnet18
+from comex_fast.machine.runtime import Runtime
 from comex_fast.ops import EncoderOps
-from comex_fast.training.kernel_race import both_ways
 from comex_fast.training.op_calls import Call, Calls, encoder_calls
+from comex_fast.training.step import backward_as_eagerly
 from comex_kernels import Backend
 
 ROWS = 256 if ON_GPU else 8
@@ -39,6 +41,28 @@ def calls() -> Calls:
     }
 
 
+def _both_ways(calls: list[Call], backend: Backend, runtime: Runtime) -> Callable[[], None]:
+    """A function that runs these calls forwards and backwards."""
+
+    def forward() -> list[Tensor]:
+        return [out for call in calls for out in call.run(backend)]
+
+    torch._dynamo.reset_code(forward.__code__)  # Each op is a new graph, and Dynamo allows a function only a few.
+    run = torch.compile(forward, fullgraph=True, dynamic=False) if runtime.compile else forward
+    leaves = [leaf for call in calls for leaf in call.leaves]
+    grads: list[Tensor] = []
+
+    def update() -> None:
+        with runtime.autocast(), backward_as_eagerly():
+            outs = run()
+        if leaves:
+            if not grads:
+                grads.extend(torch.ones_like(out) for out in outs)
+            torch.autograd.grad(outs, leaves, grads)
+
+    return update
+
+
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", ["resized_crops", *EncoderOps.__annotations__])
 def test_op(benchmark: Any, name: str, case: str) -> None:
@@ -49,8 +73,7 @@ def test_op(benchmark: Any, name: str, case: str) -> None:
         pytest.skip("its boxes are on the host, and change in every batch")
 
     def timed(backend: Backend, is_compiled: bool) -> Callable[[], None]:
-        update = both_ways(calls()[name][:1], backend, replace(as_in_training(CONFIG.execution), compile=is_compiled))
-        return lambda: update([])
+        return _both_ways(calls()[name][:1], backend, replace(as_in_training(CONFIG.execution), compile=is_compiled))
 
     baseline = None if case == "torch" else timed(*CASES["torch"])
     measure_beside(benchmark, f"{name}, {2 * ROWS} views", case, timed(*CASES[case]), baseline, not is_cropping)

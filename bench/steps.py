@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from comex_fast.method.stored_targets import StoredDiscovery
 from comex_fast.ops import EncoderOps, Ops
 from comex_fast.training.embedder import Embedder
 from comex_fast.training.kernel_check import choose_backends, encoder_faults
-from comex_fast.training.kernel_race import race, slower_ops
 from comex_fast.training.op_calls import encoder_calls, random_views
 from comex_fast.training.step import Step
 from comex_kernels import Backend
@@ -112,14 +110,7 @@ def fast_step(runtime: Runtime, *, is_discovery: bool) -> tuple[Step, list[Tenso
 
 def auto_step(config: Config, runtime: Runtime) -> tuple[Step, list[Tensor], dict[str, Any]]:
     """`our_step` with the encoder ops that a run would choose on this card, and the grounds for that choice."""
-    faults, times = _trial(config, runtime)
-    replaced = choose_backends(faults, "auto") | slower_ops(times)
-    return *our_step(config, runtime, None, **replaced), {"kernel_faults": faults, "kernel_milliseconds": times}
-
-
-@cache
-def _trial(config: Config, runtime: Runtime) -> tuple[dict[str, str], dict[str, dict[str, float]]]:
     encoder = resnet18(config.preprocessing).channels_last().to(runtime.device)
     calls = encoder_calls(encoder, config.augmentation, ROWS, runtime)
-    faults = {} if has_no_values() else encoder_faults(calls)
-    return faults, race({name: calls[name] for name in calls if name not in faults}, runtime)
+    faults = {} if has_no_values() else encoder_faults(calls, config.cache_folder)
+    return *our_step(config, runtime, None, **choose_backends(faults, "auto")), {"kernel_faults": faults}

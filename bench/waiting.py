@@ -50,7 +50,7 @@ def _refine_seconds(run: Path) -> float:
 
 
 def _page_seconds(run: Path) -> list[float]:
-    """Until the server listens, from there until the first photos show, and from a move and a split until they are drawn."""
+    """Until the server listens, then until the first photos show, and until a move and a split are drawn."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

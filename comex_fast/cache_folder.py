@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-_OWN_NAMES = ("index", "features", "tokens")
+_OWN_NAMES = ("index", "features", "tokens", "kernels")
 
 
 def make_private(cache_dir: Path) -> None:

@@ -263,7 +263,7 @@ class Execution:
     compile: bool = True
     cuda_graph: bool = True
     backend: Literal["auto", "triton", "torch"] = "auto"
-    """auto: Triton on CUDA, but for encoder ops that torch runs faster. On a CPU, triton means its slow interpreter."""
+    """auto: Triton on CUDA, but for any kernel that fails its check. On a CPU, triton means its slow interpreter."""
     loader: Literal["auto", "dali", "torch"] = "auto"
     """auto: DALI on CUDA, if it is installed. torch decodes with nvJPEG on CUDA, and with Pillow elsewhere."""
     workers: int | None = None

@@ -41,6 +41,8 @@ TINY = {
     "precision": "fp32",
     "loader": "torch",
 }
+STORED = {"encoder": "deepnet", "width": 4, "optimiser": "muon", "warmup_share": 0.1, "target_epochs": 1}
+STORED |= {"head_epochs": 1, "views": 1, "queue_size": 0, "base_share": 0.375, "num_heads": 1}
 
 
 def tiny(out, **settings):

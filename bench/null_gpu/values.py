@@ -23,6 +23,7 @@ _NOTHING_TO_COMPUTE = {
 # These need cuDNN or cuSOLVER, or a kernel's result decides their shape.
 _ONLY_ON_THE_HOST = {aten.convolution, aten.convolution_backward, aten.nonzero, aten.equal, aten.allclose}
 _ONLY_ON_THE_HOST |= {aten._linalg_eigh, aten.bincount, aten._unique2, aten.repeat_interleave}
+_ONLY_ON_THE_HOST |= {aten._embedding_bag, aten._embedding_bag_forward_only}
 _recording: list[Callable[[], None]] = []
 
 

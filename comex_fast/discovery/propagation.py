@@ -44,7 +44,7 @@ class Spreader:
         self._reaches: dict[bytes, np.ndarray] = {}
 
     def spread(self, amounts: np.ndarray) -> np.ndarray:
-        """[N] or [N, kinds]: what each row gets when every row passes its amount on to its neighbours, again and again."""
+        """[N] or [N, kinds]: what each row gets when all pass their amounts to their neighbours, again and again."""
         reached = amounts = amounts.astype(np.float32)
         for _ in range(_STEPS):
             reached = amounts + _DECAY * (self.graph @ reached)

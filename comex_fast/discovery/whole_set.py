@@ -60,7 +60,9 @@ def assigned(logits: Tensor, balance: float, iterations: int, scales: Tensor | N
 
     It is Sinkhorn's iteration with the scales raised to the power `balance`, as in unbalanced transport.
     """
-    matrix = (logits - logits.amax(1, keepdim=True)).clamp_(min=_LEAST_LOGIT).mul_(np.log2(np.e)).exp2_()
+    matrix = (logits - logits.amax(1, keepdim=True)).clamp_(min=_LEAST_LOGIT)
+    # `exp2` is three times as fast on AMD's processors, but on a card torch must first compile it.
+    matrix = matrix.mul_(np.log2(np.e)).exp2_() if matrix.is_cpu else matrix.exp_()
     scales = matrix.new_ones(matrix.shape[1]) if scales is None else scales
     for _ in range(iterations if balance else 0):
         sums = (matrix @ scales).reciprocal_() @ matrix

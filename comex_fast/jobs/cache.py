@@ -5,6 +5,7 @@ from pathlib import Path
 from comex_fast.data.finding.index import index_place
 from comex_fast.features import token_store
 from comex_fast.features.store import FeatureStore
+from comex_fast.training import verdicts
 
 # Only these are ever deleted, whatever else the folder holds.
 _DIGEST = "[0-9a-f]" * 32
@@ -25,6 +26,7 @@ def clear_cache(folder: Path) -> None:
 
 
 def _other_files(folder: Path) -> list[Path]:
-    """The file indexes, the stored tokens, and any features that the first release left."""
+    """The file indexes, the stored tokens, the kernels' verdicts, and any features that the first release left."""
     tokens = [path for end in ("ids", "bin") for path in (folder / token_store.FOLDER).glob(f"{_DIGEST}.{end}")]
-    return [*index_place(folder).glob(_DIGEST_NAME), *tokens, *(folder / "features").glob(_DIGEST_NAME)]
+    passed = (folder / verdicts.FOLDER).glob(_DIGEST)
+    return [*index_place(folder).glob(_DIGEST_NAME), *tokens, *passed, *(folder / "features").glob(_DIGEST_NAME)]

@@ -64,7 +64,6 @@ class _Job:
                 **runtime.describe(),
                 processes=world.size,
                 replaced_kernels=kernels.replaced_anywhere,
-                kernel_milliseconds=kernels.milliseconds,
                 **self.given.fingerprints(),
                 packing=packing_of(self.task.images.pack),
                 base_classes=self.task.base_names,

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -36,6 +37,9 @@ def using(device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.cuda.device(device))
             stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = True
+            stack.enter_context(warnings.catch_warnings())
+            # Logits and losses are float32 on purpose, and an idle process for trials ends on purpose.
+            warnings.filterwarnings("ignore", "TensorFloat32 tensor cores|A worker stopped while some jobs")
         yield
 
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import starmap
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from comex_fast.data.batching.loader import upload
 from comex_fast.errors import InputError
 from comex_fast.training.op_calls import Call, Calls
 from comex_fast.training.trial_process import tried_apart
+from comex_fast.training.verdicts import Verdict
 from comex_kernels import Backend
 from comex_kernels.backends import triton_is_interpreted
 
@@ -38,32 +40,42 @@ def choose_backends(faults: dict[str, str], wanted: str) -> dict[str, Backend]:
     return dict.fromkeys(faults, "torch")
 
 
-def objective_faults(calls: Calls) -> dict[str, str]:
-    """What is wrong with each of the objective's kernels that fails on these calls."""
-    return _faults(calls, _compare_each_candidate)
+def objective_faults(calls: Calls, cache_dir: Path | None = None) -> dict[str, str]:
+    """What is wrong with each of the objective's kernels that fails on these calls.
+
+    With a `cache_dir`, a card skips the checks that have passed before.
+    """
+    return _faults(calls, _compare_each_candidate, cache_dir)
 
 
-def encoder_faults(calls: Calls) -> dict[str, str]:
+def encoder_faults(calls: Calls, cache_dir: Path | None = None) -> dict[str, str]:
     shortened = {name: [(_first_views(call), len(call.args[0])) for call in calls[name]] for name in calls}
-    return _faults(shortened, _compare_with_float32)
+    return _faults(shortened, _compare_with_float32, cache_dir)
 
 
-def crop_faults(preprocessing: Preprocessing, device: torch.device) -> dict[str, str]:
+def crop_faults(preprocessing: Preprocessing, device: torch.device, cache_dir: Path | None = None) -> dict[str, str]:
     """Tries a box that shrinks and a mirrored one that grows, in both layouts that decoders give."""
     size = preprocessing.image_size
     pixels = upload(np.random.default_rng(0).integers(256, size=(size + 9, size + 30, 3), dtype=np.uint8), device)
     pictures = [pixels.permute(2, 0, 1), pixels.permute(2, 0, 1).contiguous()]
     boxes = np.array([[[1, 2, size + 30, size + 9], [size - 1, 1, 0, size - 1]]])
     call = Call("resized_crops", (pictures, boxes, size, preprocessing.interpolation), {})
-    return _faults({call.name: [call]}, _compare_levels)
+    return _faults({call.name: [call]}, _compare_levels, cache_dir)
 
 
-def _faults(trials: Mapping[str, Sequence[Any]], compare: Callable[[Any], str | None]) -> dict[str, str]:
+def _faults(
+    trials: Mapping[str, Sequence[Any]], compare: Callable[[Any], str | None], cache_dir: Path | None
+) -> dict[str, str]:
     faults = {}
     for name, own in trials.items():
         trial, device = partial(_first_fault, compare), _device_of(own)
+        verdict = Verdict.on(own, device, cache_dir) if cache_dir and _can_spoil(device) else None
+        if verdict and verdict.has_passed():
+            continue
         if fault := tried_apart(trial, own, device) if _can_spoil(device) else trial(own):
             faults[name] = fault
+        elif verdict:
+            verdict.note_pass()
     return faults
 
 

@@ -1,4 +1,4 @@
-"""Decides, before a phase runs, which ops leave Triton: those that fail their check, and those that torch beats."""
+"""Decides, before a phase runs, which ops leave Triton: those that fail their check. No clock has a say."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -11,8 +11,7 @@ from comex_fast.machine.process import Machine
 from comex_fast.method.model import ModelWithHeads
 from comex_fast.ops import Ops
 from comex_fast.training.kernel_check import choose_backends, encoder_faults, objective_faults
-from comex_fast.training.kernel_race import race, slower_ops
-from comex_fast.training.op_calls import Call, Calls, encoder_calls, objective_calls
+from comex_fast.training.op_calls import Call, encoder_calls, objective_calls
 from comex_fast.training.phases import Phase
 from comex_fast.training.token_feed import TokenFeed
 from comex_kernels import Backend
@@ -20,22 +19,16 @@ from comex_kernels import Backend
 
 @dataclass(frozen=True)
 class KernelChoice:
-    """Both are by the phase's name and then by the op's. An op that loses at one phase's shapes may win at the next."""
-
     replaced: dict[str, dict[str, Backend]] = field(default_factory=dict)
-    milliseconds: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
-    """On each backend, for the ops that `auto` has timed."""
+    """By the phase's name and then by the op's. A kernel that fails at one phase's shapes may work at the next."""
 
     def __or__(self, other: Self) -> Self:
-        return type(self)(_merged(self.replaced, other.replaced), _merged(self.milliseconds, other.milliseconds))
+        first, second = self.replaced, other.replaced
+        return type(self)({phase: first.get(phase, {}) | second.get(phase, {}) for phase in first | second})
 
     @property
     def replaced_anywhere(self) -> list[str]:
         return sorted({name for names in self.replaced.values() for name in names})
-
-
-def _merged(first: dict[str, dict], second: dict[str, dict]) -> dict[str, dict]:
-    return {phase: first.get(phase, {}) | second.get(phase, {}) for phase in first | second}
 
 
 def choose_objective_kernels(model: ModelWithHeads, phase: Phase, config: Config, machine: Machine) -> KernelChoice:
@@ -51,7 +44,7 @@ def choose_objective_kernels(model: ModelWithHeads, phase: Phase, config: Config
     labels[phase.sampler.base_rows :] = 0
     objective = phase.objective(experts, config.objective, Ops.on("torch"))
     calls = objective_calls(objective, features, labels, runtime)
-    return _choose([phase], calls, objective_faults(calls), config, machine)
+    return _choose([phase], objective_faults(calls, config.cache_folder), config, machine)
 
 
 def choose_encoder_kernels(
@@ -66,7 +59,7 @@ def choose_encoder_kernels(
         alike[phase.augmentation, phase.batch_rows // world.size, sizes].append(phase)
     for (recipe, rows, sizes), own in alike.items():
         calls = encoder_calls(model.encoder, recipe, rows, runtime, sizes)
-        choice |= _choose(own, calls, encoder_faults(calls), config, machine)
+        choice |= _choose(own, encoder_faults(calls, config.cache_folder), config, machine)
     return choice
 
 
@@ -83,24 +76,12 @@ def choose_attention_kernel(feed: TokenFeed, phase: Phase, config: Config, machi
         torch.arange(count, device=device) % len(tokens),
     )
     calls = {"class_attention": [Call("class_attention", arguments, {})]}
-    return _choose([phase], calls, objective_faults(calls), config, machine)
+    return _choose([phase], objective_faults(calls, config.cache_folder), config, machine)
 
 
-def _choose(
-    phases: list[Phase], calls: Calls, faults: dict[str, str], config: Config, machine: Machine
-) -> KernelChoice:
-    """Under `auto`, keep only the working kernels that beat torch on this card."""
-    (runtime, world), names = machine, [phase.name for phase in phases]
-    replaced = _replacements(faults, config, machine)
-    if config.execution.backend != "auto" or runtime.device.type != "cuda":
-        return KernelChoice(dict.fromkeys(names, replaced))
-    working = {name: calls[name] for name in calls if name not in replaced}
-    milliseconds = world.gather(race(working, runtime))[0]  # All ranks follow the first.
-    return KernelChoice(dict.fromkeys(names, replaced | slower_ops(milliseconds)), dict.fromkeys(names, milliseconds))
-
-
-def _replacements(own_faults: dict[str, str], config: Config, machine: Machine) -> dict[str, Backend]:
+def _choose(phases: list[Phase], own_faults: dict[str, str], config: Config, machine: Machine) -> KernelChoice:
+    """A kernel that fails on one rank is replaced on all."""
     replaced: dict[str, Backend] = {}
     for faults in machine.world.gather(own_faults):
         replaced |= choose_backends(faults, config.execution.backend)
-    return replaced
+    return KernelChoice({phase.name: replaced for phase in phases})

@@ -1,6 +1,7 @@
 """Builds the loader that a run's settings and machine call for."""
 
 import logging
+from pathlib import Path
 
 import torch
 
@@ -50,7 +51,7 @@ def build_loader(
 
 def _crop_backend(preprocessing: Preprocessing, execution: Execution, runtime: Runtime) -> Backend:
     uses_kernel = runtime.backend == "triton" and runtime.device.type == "cuda"
-    faults = crop_faults(preprocessing, runtime.device) if uses_kernel else {}
+    faults = crop_faults(preprocessing, runtime.device, Path(execution.cache_dir).expanduser()) if uses_kernel else {}
     return choose_backends(faults, execution.backend).get("resized_crops", runtime.backend)
 
 

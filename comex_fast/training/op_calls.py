@@ -1,4 +1,4 @@
-"""Records the calls that a step makes to the ops, so that each op can be checked and timed by itself."""
+"""Records the calls that a step makes to the ops, so that each op can be checked by itself."""
 
 import copy
 from collections import defaultdict

@@ -21,6 +21,7 @@ class _Waits:
 
     def __init__(self, device: torch.device) -> None:
         self.on_card, self.spans = device.type == "cuda", list[tuple[Any, Any]]()
+        self.since = self.now()
 
     def now(self) -> Any:
         if not self.on_card:
@@ -29,10 +30,16 @@ class _Waits:
         event.record()
         return event
 
-    def take_seconds(self) -> float:
-        """Since the last call. The device must have caught up."""
-        spans, self.spans = self.spans, []
-        return sum(start.elapsed_time(end) / 1000 if self.on_card else end - start for start, end in spans)
+    def take_share(self) -> float:
+        """Of the time since the last call, on the same clock. The device must have caught up."""
+        spans, began, self.spans, self.since = self.spans, self.since, [], self.now()
+        if self.on_card:
+            self.since.synchronize()
+        waited, whole = sum(self._between(*span) for span in spans), self._between(began, self.since)
+        return waited / max(whole, waited, 1e-9)
+
+    def _between(self, start: Any, end: Any) -> float:
+        return start.elapsed_time(end) if self.on_card else end - start
 
 
 class Progress:
@@ -84,7 +91,7 @@ class Progress:
             "loss": loss,
             "head_losses": head_losses,
             "images_per_second": (step - self.last_step) * self.phase.batch_rows / (now - self.last_time),
-            "data_wait_share": self.waits.take_seconds() / (now - self.last_time),
+            "data_wait_share": self.waits.take_share(),
         }
         for logger in self.loggers:
             logger.log(record)

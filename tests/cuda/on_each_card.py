@@ -1,4 +1,4 @@
-"""What test_jobs.py runs under torchrun: one run eager, one from a graph, and one stopped while its graph is alive."""
+"""What test_jobs.py runs under torchrun: one run eager, one from a graph, one stopped in it, and stored targets."""
 
 import os
 import signal
@@ -13,12 +13,12 @@ from comex_fast.errors import Stopped
 from comex_fast.training.step import Step
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from helpers import tiny
+from helpers import STORED, tiny
 
 
 def train(out, **settings):
     """Fifteen steps of discovery, of which eleven warm up."""
-    comex_fast.train(tiny(out, device="cuda", backend="torch", noise=0.0, base_lr=0.02, epochs=3, **settings))
+    comex_fast.train(tiny(out, device="cuda", backend="torch", noise=0.0, base_lr=0.02, **{"epochs": 3} | settings))
 
 
 def stop_in_the_second_replay(step, batch, call=Step.__call__):
@@ -30,6 +30,9 @@ def stop_in_the_second_replay(step, batch, call=Step.__call__):
 def main(out):
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
     train(out / "eager", cuda_graph=False)
+    stored = STORED | {"head_epochs": 0, "epochs": 4, "target_epochs": 3, "equal_classes": True}
+    train(out / "stored", **stored)
+    train(out / "stored-eager", cuda_graph=False, **stored)
     with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay) as replay:
         train(out / "graph")
     (out / f"replays-{os.environ['RANK']}").write_text(str(replay.call_count))

@@ -11,9 +11,8 @@ import torch
 import comex_fast
 from bench import null_gpu
 from comex_fast.errors import Stopped, TrainingError
-from comex_fast.training import kernel_race
 from comex_fast.training.step import Step
-from helpers import assert_same_weights, tiny, torchrun, write_tree
+from helpers import STORED, assert_same_weights, tiny, torchrun, write_tree
 
 # The null GPU computes with the CPU's own ops. A card sums in another order.
 SAME = 0.0 if null_gpu.is_active() else 1e-3
@@ -92,16 +91,10 @@ def test_every_step_after_the_warm_up_is_one_replay(counting, tmp_path):
     assert (counts["captures"], counts["replays"], counts["violations"]) == (1, 10 - 3, 0)
 
 
-@pytest.mark.parametrize("faster", ["triton", "torch"])
-def test_auto_keeps_the_faster_backend_and_records_the_times(faster, tmp_path, monkeypatch):
-    measure = kernel_race._milliseconds
-    monkeypatch.setattr(kernel_race, "_milliseconds", lambda *call: measure(*call) + 1e6 * (call[1] != faster))
+def test_auto_runs_every_kernel_that_passes_its_check(tmp_path):
     small = {"batch_size": 4, "num_heads": 1, "queue_size": 4, "train_per_class": 1, "epochs": 3}
     fused, plain = run(tmp_path / "auto", backend="auto", **small), run(tmp_path / "plain", **small)
-    times = described(fused)["kernel_milliseconds"]["discovery"]
-    assert set(times) == {"colour_views", "cosine_logits", "sinkhorn", "queue_aggregate", "swapped_cross_entropy"}
-    assert set(described(fused)["replaced_kernels"]) == (set() if faster == "triton" else set(times))
-    assert max(taken[faster] for taken in times.values()) < 1e6
+    assert (described(fused)["backend"], described(fused)["replaced_kernels"]) == ("triton", [])
     assert_same_weights(fused, plain, 1e-3)
 
 
@@ -132,6 +125,7 @@ def test_two_ranks_replay_one_graph_each(tmp_path):
     assert (described(tmp_path / "graph")["processes"], described(tmp_path / "graph")["cuda_graph"]) == (2, True)
     for name in "graph", "resumed":
         assert_same_weights(tmp_path / name, tmp_path / "eager", SAME)
+    assert_same_weights(tmp_path / "stored", tmp_path / "stored-eager", SAME)
     for rank in range(2):
         assert (tmp_path / f"replays-{rank}").read_text() == "4"
 
@@ -142,3 +136,15 @@ def test_the_fast_recipe_s_step_is_captured_whole(precision, tmp_path):
     graphed = run(tmp_path / "graph", precision=precision, **fast)
     assert described(graphed)["cuda_graph"]
     assert_same_weights(graphed, run(tmp_path / "eager", precision=precision, cuda_graph=False, **fast), SAME)
+
+
+def test_stored_targets_are_renewed_between_the_replays(tmp_path):
+    settings = STORED | {"equal_classes": True, "head_epochs": 0}
+    graphed = run(tmp_path / "graph", **settings)
+    assert described(graphed)["cuda_graph"]
+    assert_same_weights(graphed, run(tmp_path / "eager", cuda_graph=False, **settings), SAME)
+
+
+def test_stored_targets_start_from_a_survey_and_end_in_the_heads_fit(tmp_path):
+    out = run(tmp_path, **STORED, num_novel_classes="auto", epochs=1)
+    assert {"survey", "targets for epoch 1", "heads"} <= json.loads((out / "cost.json").read_text()).keys()

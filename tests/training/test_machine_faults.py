@@ -10,9 +10,9 @@ import comex_fast
 from comex_fast import InputError, preset
 from comex_fast.config import Execution
 from comex_fast.encoders.from_scratch import resnet18
+from comex_fast.jobs.cache import clear_cache
 from comex_fast.machine import runtime
 from comex_fast.training import kernel_check, kernel_choice
-from comex_fast.training.kernel_race import race
 from comex_fast.training.op_calls import Call, encoder_calls
 from comex_fast.training.phases import plan_discovery, plan_pretraining
 from comex_fast.training.trial_process import tried_apart
@@ -71,9 +71,9 @@ def test_each_phase_chooses_its_kernels_at_each_of_its_sizes(tmp_path, monkeypat
     settings = {"encoder": "slimnet", "start_size": 8, "image_size": 24, "epochs": 10, "backend": "triton"}
     config, sizes = tiny(tmp_path, **settings).with_settings(backend="auto"), []
 
-    def faults(calls):
+    def faults(calls, _):
         sizes.append([call.args[0].shape[-1] for call in calls["colour_views"]])
-        return {"colour_views": "is slow"} if len(sizes) == 1 else {}
+        return {"colour_views": "differs"} if len(sizes) == 1 else {}
 
     monkeypatch.setattr(kernel_choice, "encoder_faults", faults)
     with trainer_for(tiny(tmp_path, **settings)) as (trainer, task):
@@ -84,15 +84,18 @@ def test_each_phase_chooses_its_kernels_at_each_of_its_sizes(tmp_path, monkeypat
 
 
 @needs_triton
-def test_timing_the_kernels_leaves_the_caller_s_compiled_code_alone(device, monkeypatch):
-    graphs, compile_it = [], torch.compile
-    own = compile_it(lambda x: x.sin(), backend=lambda graph, _: graphs.append(graph) or graph)
-    own(torch.ones(2))
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_it(function, backend="eager", **options))
-    machine = runtime.resolve(Execution(device=device.type, cuda_graph=False))
-    race({"sinkhorn": [Call("sinkhorn", (torch.rand(4, 3, device=device),), {})]}, machine)
-    own(torch.ones(2))
-    assert len(graphs) == 1
+def test_a_passed_check_is_not_repeated_but_a_failed_one_and_another_shape_are(device, tmp_path, monkeypatch):
+    outcomes = ["differs", None, None, None]
+    monkeypatch.setattr(kernel_check, "_can_spoil", lambda _: True)
+    monkeypatch.setattr(kernel_check, "tried_apart", lambda *_: outcomes.pop(0))
+
+    def check(rows):
+        call = Call("sinkhorn", (torch.rand(rows, 3, device=device),), {"iters": 3})
+        return kernel_check.objective_faults({"sinkhorn": [call]}, tmp_path), len(outcomes)
+
+    assert [check(rows) for rows in (4, 4, 4, 5)] == [({"sinkhorn": "differs"}, 3), ({}, 2), ({}, 2), ({}, 1)]
+    clear_cache(tmp_path)
+    assert check(4) == ({}, 0)
 
 
 @pytest.mark.parametrize(

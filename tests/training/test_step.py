@@ -218,7 +218,6 @@ def test_a_faulty_kernel_of_the_encoder_is_replaced(device, tmp_path, monkeypatc
     working = comex_kernels.fused.norm_relu
     monkeypatch.setattr(comex_kernels.fused, "norm_relu", lambda *args: 1.1 * working(*args))
     config = tiny(tmp_path, **SMALLEST | {"batch_size": 2}, encoder="resnet18", device=device.type, cuda_graph=False)
-    monkeypatch.setattr("comex_fast.training.kernel_choice.race", lambda *_: {})
     with trainer_for(config) as (trainer, task):
         trainer, phase = as_on_a_gpu(trainer), plan_discovery(task, config, 1)
         kernels = choose_encoder_kernels(trainer.model, [phase], config, trainer.machine)
