@@ -56,7 +56,7 @@ def take_survey(feed: Feed, task: Task, requested: Config) -> Survey:
         return survey(base, task.base_labels, pile, count, seed)
     # The last layer of an encoder that has seen the base classes alone takes nearly every image for one of them.
     base, pile = (feed.source.features_and_summaries(rows)[1] for rows in parts)
-    if requested.has_mixed_pile:
+    if requested.has_mixed_pile or len(pile) < 2:
         return survey(base, task.base_labels, pile, count, seed)
     return survey_of_new(base, task.base_labels, pile, count, seed)
 

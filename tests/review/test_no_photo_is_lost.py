@@ -51,15 +51,17 @@ def test_no_order_of_sorting_discarding_moving_and_finding_loses_a_photo(own_alb
             shutil.rmtree(folder)
 
     steps = [
-        lambda _: comex_fast.sort(run, root / rng.choice("ab")),
-        lambda _: comex_fast.sort(run, root / rng.choice("ab"), link=True),
+        lambda _: comex_fast.sort(run, root / rng.choice("aab")),
+        lambda _: comex_fast.sort(run, root / rng.choice("aab"), link=True),
         lambda _: review.discard(rng.sample(sorted(review.labels()), 3)),
         lambda _: review.move(rng.sample(sorted(review.labels()), 3), rng.choice(["heron", "café"])),
         lambda folder: folder.rename(folder.with_name(f"{folder.name}+")),
         lambda folder: (delete_a_folder_that_has_copies(folder), locate(run, root)),
         lambda folder: locate(run, folder),
     ]
-    for step in [steps[0], steps[5], steps[5], *rng.choices(steps, k=16)]:
+    comex_fast.sort(run, root / "a")
+    steps[5](root / "pile")  # From here on, the sorted copies are all that there is.
+    for step in rng.choices(steps, [3, 3, 3, 2, 1, 1, 1], k=16):
         with suppress(InputError):
             step(rng.choice(sorted(root.iterdir())))
         assert contents_in(root) == photos

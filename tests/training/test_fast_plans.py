@@ -10,8 +10,8 @@ import comex_fast
 from comex_fast import fast_recipe, preset
 from comex_fast.jobs.pack import pack
 from comex_fast.presets import RECIPES
-from comex_kernels.backends import HAS_TRITON
-from helpers import photo, write_tree
+from comex_kernels import ops
+from helpers import photo, tiny, write_tree
 
 ON_CPU = {"recipe": "fast", "device": "cpu", "precision": "fp32", "compile": False, "report": False}
 COLOURS = ["white", "black", "grey", "red", "blue", "yellow"]
@@ -75,10 +75,8 @@ def test_folders_and_packs_of_any_size_get_the_one_algorithm(tmp_path, side, is_
     assert flop["targets for epoch 1"] > 0 and flop["heads"] > 0
 
 
-def test_unequal_classes_are_found_by_default_within_the_budget(unequal, tmp_path, monkeypatch):
-    if HAS_TRITON:
-        monkeypatch.setattr("comex_kernels.fused.sinkhorn_knopp.launch", None)  # The renewals keep to --backend too.
-    metrics = comex_fast.train(on_colours(unequal, tmp_path, backend="torch", budget=4e-4))
+def test_unequal_classes_are_found_by_default_within_the_budget(unequal, tmp_path):
+    metrics = comex_fast.train(on_colours(unequal, tmp_path, budget=4e-4))
     assert metrics["task_aware"]["novel_train"] == 100
     assert 0.9 < metrics["cost"]["pflop"] / 4e-4 < 1.05
 
@@ -88,3 +86,10 @@ def test_a_survey_keeps_the_stored_targets(unequal, tmp_path, settings):
     metrics = comex_fast.train(on_colours(unequal, tmp_path, **settings))
     assert flop_of(tmp_path)["targets for epoch 1"] > 0
     assert settings_of(tmp_path)["num_novel_classes"] == 3 and metrics["unlabelled"]["all"] > 98
+
+
+def test_the_renewals_keep_to_the_backend(tmp_path, monkeypatch):
+    asked, select = set(), ops.select
+    monkeypatch.setattr(ops, "select", lambda backend, **floats: asked.add(backend) or select(backend, **floats))
+    comex_fast.train(tiny(tmp_path, target_epochs=2, views=1, queue_size=0, backend="torch"))
+    assert asked == {"torch"}
