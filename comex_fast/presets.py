@@ -138,6 +138,7 @@ _FAST |= {"pretrain_weight_decay": 5e-4, "weight_decay": 5e-4, "label_smoothing"
 _FAST |= {"target_epochs": 3, "halved_rounds": 2, "head_epochs": 10, "views": 1, "queue_size": 0}
 _FAST |= {"num_heads": 1, "overcluster_factor": 10, "hidden_dim": 512, "proj_dim": 128}
 _FAST |= {"min_area": 0.35, "cutout": 0.3, "pad_prob": 0.0, "blur_prob": 0.0}
+_FAST |= {"compile": False}  # Compiling takes minutes, which only a budget far above the default would win back.
 
 # What each recipe changes, for the presets that have it.
 RECIPES: dict[str, dict[str, Settings]] = {
