@@ -11,7 +11,7 @@ from comex_fast.discovery.separation import dip
 
 _LEAST_COSINE = 0.5
 _DEEPEST_DIP = 0.25
-_LEAST_MENDED, _LEAST_WIDENING = 0.03, 2
+_LEAST_MENDED, _LEAST_WIDENING = 0.045, 2
 _UNCONFIRMED_REACH = 0.1
 
 

@@ -84,6 +84,9 @@ def start_from_graph(trainer: Trainer, task: Task, found: Survey | None) -> None
     experts = model.experts
     if not (trainer.config.objective.graph_start or found) or len(novel) < 2:
         return
+    # Where SimGCD only tunes the features for a later survey, a start from the first one would keep its mistakes.
+    if trainer.config.method == "simgcd" and not trainer.config.has_heads:
+        return
     most = min(_MOST_GRAPH_IMAGES, _SURVEYED_PER_CLUSTER * experts.num_novel) if found else _MOST_GRAPH_IMAGES
     chosen = np.random.default_rng(seed).permutation(len(novel))[:most]
     features = model.whitening(trainer.feed.features(novel[chosen]).to(model.device))
