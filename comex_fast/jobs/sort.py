@@ -53,9 +53,8 @@ def sort(path: str | Path, out: Path, link: bool = False) -> dict[str, int]:
         if folder.moved_originals and run.pile.exists():
             with suppress(InputError):  # The page and `refine --add` can find them later.
                 locate(run.path, out)
-    skipped = (
-        dict(cells for _, cells in read_table(run.skipped, PATH_COLUMN, ("reason",))) if run.skipped.exists() else {}
-    )
+    listed = read_table(run.skipped, PATH_COLUMN, ("reason",)) if run.skipped.exists() else []
+    skipped = {path: reason for _, (path, reason) in listed}
     faults = {str(photo.path): photo.fault or "its file has moved" for photo in unplaced}
     _list_skipped(out / _SKIPPED, skipped | faults, run)
 

@@ -45,12 +45,12 @@ def _surest(sorting: Sorting, rows: np.ndarray, place: int, least: int) -> np.nd
     if len(rows) <= least:
         return rows
     units, places = sorting.photos.units, sorting.places
-    is_example = (places == place) & (sorting.is_corrected | ~sorting.is_free)
+    examples = np.flatnonzero((places == place) & (sorting.is_corrected | ~sorting.is_free))
     stays = np.isin(places, places[rows])
     stays[rows] = False
     if not stays.any():
         return rows[:least]
-    to_example = (units[rows] @ units[is_example].T).amax(1).numpy()
-    to_staying = (units[rows] @ units[stays].T).amax(1).numpy()
+    to_example = (units[rows] @ units[examples].T).amax(1).numpy()
+    to_staying = (units[rows] @ units[np.flatnonzero(stays)].T).amax(1).numpy()
     leads = (1 - to_staying) - _LEAD * (1 - to_example)
     return rows[np.argsort(-leads, kind="stable")[: max(least, (leads > 0).sum())]]
