@@ -82,7 +82,7 @@ def _labels(run: RunFolder) -> tuple[dict[str, str], dict[str, int]]:
     return labels, dict(zip(pile.paths, sorting.photos.digests, strict=True))
 
 
-def _list_skipped(table: Path, skipped: dict[str, str | None], run: RunFolder) -> None:
+def _list_skipped(table: Path, skipped: dict[str, str], run: RunFolder) -> None:
     """So that nobody takes the sorted folder for all of the pile."""
     if not (skipped or (table.is_file() and is_as_written(table))) or table.resolve() == run.skipped.resolve():
         return
