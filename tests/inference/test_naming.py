@@ -1,5 +1,6 @@
 """Naming and merging clusters in names.csv, and rejecting doubtful answers."""
 
+import re
 import shutil
 
 import pytest
@@ -30,7 +31,8 @@ def test_one_name_merges_clusters_and_adds_their_probabilities(run):
     assert all(new.confidence > old.confidence for new, old in zip(after, before, strict=True))
     assert main(["report", str(run)]) == 0
     assert sum(row["label"] == "'=owl" for row in read_rows(run / "assignments.csv")) == 100
-    assert "=owl" in (run / "report.html").read_text() and (run / "names.csv").read_bytes() == names
+    assert "=owl" in (run / "report.html").read_text()
+    assert re.sub(rb";version [0-9a-f]{8}", b"", (run / "names.csv").read_bytes(), count=1) == names
 
 
 @pytest.mark.parametrize(
