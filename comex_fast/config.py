@@ -332,7 +332,10 @@ class Config:
         changed = self.with_defaults(**settings).marking(self.chosen | settings.keys())
         is_large = isinstance(changed.preprocessing.image_size, int) and not changed.preprocessing.is_small
         if is_large and settings.keys() & {"image_size", "treat_as_large"}:  # Only resident images shift and rotate.
-            return changed.with_defaults(**dict.fromkeys({"pad_prob", "rotate"} - changed.chosen, 0.0))
+            fitting: dict[str, Any] = {"pad_prob": 0.0, "rotate": 0.0}
+            if changed.architecture.encoder == "convnet":  # It has features for each position, which would fill memory.
+                fitting["encoder"] = "smallnet"
+            return changed.with_defaults(**{name: fitting[name] for name in fitting.keys() - changed.chosen})
         return changed
 
     def with_defaults(self, **settings: Any) -> Self:

@@ -30,7 +30,7 @@ from helpers import photo
         ("--out a\0b", "NUL"),
         ("--base-classes 1 eleven", "has no class eleven"),
         ("--config file", "is damaged"),
-        ("--image-size 224", "--rotate need --image-size 64 or less"),
+        ("--image-size 224 --pad-prob 0.5", "--rotate need --image-size 64 or less"),
         ("--device cuda:99", "cuda:99 is not there"),
         ("--device gpu", "is not a device"),
         ("--encoder resnet", "--encoder resnet is none of"),

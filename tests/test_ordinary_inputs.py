@@ -283,6 +283,7 @@ def test_a_held_token_lock_is_named(tmp_path, caplog):
 def test_the_defaults_follow_a_large_image_size(name):
     for config in preset(name, image_size=224), preset(name).with_settings(image_size=224):
         limits.check(config)
+        assert config.architecture.encoder != "convnet"
     with pytest.raises(InputError, match="--pad-prob"):
         limits.check(preset(name, image_size=224, pad_prob=0.5))
 
