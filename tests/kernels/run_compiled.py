@@ -65,7 +65,7 @@ def crop_faults():
 
     crops.launch = with_the_picture
     call = Call("resized_crops", ([picture], np.array([[[1, 2, 50, 41]], [[19, 0, 0, 17]]]), 35, "bicubic"), {})
-    return kernel_check._faults({call.name: [call]}, kernel_check._compare_levels)
+    return kernel_check._faults({call.name: [call]}, kernel_check._compare_levels, None)
 
 
 def main(names):
