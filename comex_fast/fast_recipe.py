@@ -4,9 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 PLANNED = "width image_size batch_size pretrain_min_area pad_prob pad pretrain_epochs epochs target_epochs".split()  # noqa: SIM905
-# The usual run: this width and batch suit this many PFLOP, which is about what CIFAR gets by default.
+# The usual run: this width and batch suit this many PFLOP, which is what CIFAR gets by default.
 _WIDTH, _BATCH, _BUDGET = 64, 512, 1.2
-_PFLOP_PER_IMAGE = 23e-6
+_PFLOP_PER_IMAGE = 24e-6
 _MOST_PRETRAIN_EPOCHS = 30
 # What is left pays for the clustering, the heads' last fit and the calibration.
 _PLANNED_SHARE = 0.985
@@ -48,7 +48,7 @@ def views(image_size: int) -> dict[str, Any]:
 def rounds(budget: float, labelled_share: float, costs: Costs) -> dict[str, Any]:
     """The epochs that spend the budget. Pretraining gets more of it, the larger the labelled share of the images."""
     flop = _PLANNED_SHARE * budget * 1e15 - costs.renewal  # The last renewal follows the last round.
-    pretraining = min(max(1, round(0.6 * labelled_share * flop / costs.pretraining_epoch)), _MOST_PRETRAIN_EPOCHS)
+    pretraining = min(max(1, round(0.4 * labelled_share * flop / costs.pretraining_epoch)), _MOST_PRETRAIN_EPOCHS)
     flop -= pretraining * costs.pretraining_epoch
 
     length = max(1, round(_TRAINING_PER_RENEWAL * costs.renewal / costs.discovery_epoch))
