@@ -53,7 +53,7 @@ def of_our_kernels() -> Iterator[Counter[str]]:
     def count_regions(*args: Any) -> np.ndarray:
         """The crop kernel gets its pictures as addresses."""
         regions = regions_of(*args)
-        moved["input"] += 3 * int((regions[..., 1] * regions[..., 2]).sum())
+        moved["input"] += 3 * int((regions[..., 1] * abs(regions[..., 2])).sum())
         return regions
 
     with patch.object(JITFunction, "run", count_and_run), patch.object(crops, "_regions", count_regions):

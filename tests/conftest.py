@@ -78,9 +78,9 @@ def each_candidate(request):
         yield name
         return
     request.getfixturevalue("kernels")
-    from comex_kernels.fused import tuning
+    from comex_kernels.fused import tile_table
 
-    with tuning.pinned(int(position)):
+    with tile_table.pinned(int(position)):
         yield name
 
 

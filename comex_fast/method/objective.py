@@ -139,8 +139,10 @@ class Discovery(nn.Module):
         settings = self.settings
         mixing = {"alpha": settings.queue_alpha, "sharp": settings.sharp, "ready": queue.push(queries, targets)}
         return [
-            self.ops.queue_aggregate(query, feats, stored, settings.temperature, targets=own, **mixing)
-            for query, feats, stored, own in zip(queries.unbind(), queue.feats, queue.targets, targets, strict=True)
+            self.ops.queue_aggregate(query, feats, stored, settings.temperature, targets=own, packed=packed, **mixing)
+            for query, feats, stored, packed, own in zip(
+                queries.unbind(), queue.feats, queue.targets, queue.packed, targets, strict=True
+            )
         ]
 
     def _regulariser(self, pairs: list[Pair]) -> Tensor:

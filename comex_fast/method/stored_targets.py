@@ -49,14 +49,5 @@ class StoredDiscovery(Discovery):
         return list(self.targets[labels[self.base_rows :]].split(self.experts.clusters, 1))
 
     def _row_losses(self, pair: Pair, labels: Tensor, targets: Tensor) -> Tensor:
-        num_base, clusters, smoothing = self.experts.num_base, targets.shape[1], self.settings.label_smoothing
-        base = pair.base.expand(len(pair.novel), -1, -1, -1)
-        if base.shape[2] > len(labels):  # The class experts share every row.
-            logits = torch.cat([base, pair.novel], -1)
-        else:
-            logits = torch.cat([pad(base, (0, num_base + clusters - base.shape[-1])), pair.novel], 2)
-        # Each set is smoothed over its own columns, so that no row learns to be of the other set.
-        known = one_hot(labels, num_base) * (1 - smoothing) + smoothing / num_base
-        found = targets * (1 - smoothing) + smoothing / clusters
-        wanted = torch.cat([pad(known, (0, clusters)), pad(found, (num_base, 0))])
-        return -(wanted * (logits / self.settings.temperature).log_softmax(-1)).sum(-1)
+        arguments = *pair, labels, targets, self.experts.num_base, self.settings.temperature
+        return self.ops.swapped_cross_entropy(*arguments, label_smoothing=self.settings.label_smoothing)

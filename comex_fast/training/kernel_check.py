@@ -45,7 +45,7 @@ def objective_faults(calls: Calls, cache_dir: Path | None = None) -> dict[str, s
 
     With a `cache_dir`, a card skips the checks that have passed before.
     """
-    return _faults(calls, _compare_each_candidate, cache_dir)
+    return _faults(calls, _compare_each_value, cache_dir)
 
 
 def encoder_faults(calls: Calls, cache_dir: Path | None = None) -> dict[str, str]:
@@ -57,10 +57,10 @@ def crop_faults(preprocessing: Preprocessing, device: torch.device, cache_dir: P
     """Tries a box that shrinks and a mirrored one that grows, in both layouts that decoders give."""
     size = preprocessing.image_size
     pixels = upload(np.random.default_rng(0).integers(256, size=(size + 9, size + 30, 3), dtype=np.uint8), device)
-    pictures = [pixels.permute(2, 0, 1), pixels.permute(2, 0, 1).contiguous()]
+    layouts = [[pixels.permute(2, 0, 1)] * 2, [pixels.permute(2, 0, 1).contiguous()] * 2]
     boxes = np.array([[[1, 2, size + 30, size + 9], [size - 1, 1, 0, size - 1]]])
-    call = Call("resized_crops", (pictures, boxes, size, preprocessing.interpolation), {})
-    return _faults({call.name: [call]}, _compare_levels, cache_dir)
+    calls = [Call("resized_crops", (own, boxes, size, preprocessing.interpolation), {}) for own in layouts]
+    return _faults({"resized_crops": calls}, _compare_levels, cache_dir)
 
 
 def _faults(
@@ -99,19 +99,6 @@ def _first_fault(compare: Callable[[Any], str | None], trials: Sequence[Any]) ->
 def _compare_levels(call: Call) -> str | None:
     error = float((call.run("triton")[0].float() - call.run("torch")[0].float()).abs().max())
     return None if error <= 1 else f"differs from torch by {error:.0f} levels"
-
-
-def _compare_each_candidate(call: Call) -> str | None:
-    """Timing may choose any of them later."""
-    from comex_kernels.fused import tuning
-
-    if triton_is_interpreted():  # It chooses no other.
-        return _compare_each_value(call)
-    for position in range(tuning.MOST_CANDIDATES):
-        with tuning.pinned(position):
-            if fault := _compare_each_value(call):
-                return fault
-    return None
 
 
 def _compare_each_value(call: Call) -> str | None:

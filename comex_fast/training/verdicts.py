@@ -48,5 +48,5 @@ def _described(value: Any) -> Any:
 @cache
 def _code() -> tuple[dict[str, str], str]:
     """With the kernels' own text, which a checkout changes without a new version."""
-    sources = sorted(Path(comex_kernels.__file__).parent.rglob("*.py"))
+    sources = sorted(path for kind in ("*.py", "*.csv") for path in Path(comex_kernels.__file__).parent.rglob(kind))
     return package_versions(), hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()

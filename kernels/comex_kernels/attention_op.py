@@ -5,7 +5,6 @@ from torch import Tensor
 
 from comex_kernels import plain
 from comex_kernels.backends import Backend, select, triton_is_interpreted
-from comex_kernels.race import run
 
 _WIDEST_BYTES = 1536
 """Of one token. A program keeps a tile of tokens and all its queries in shared memory."""
@@ -32,4 +31,4 @@ def class_attention(queries: Tensor, tokens: Tensor, rows: Tensor, backend: Back
             raise ValueError(f"the kernel takes tokens of up to {_WIDEST_BYTES} bytes; use half precision, or torch")
         implementation = plain
     tokens = tokens.detach() if tokens.requires_grad else tokens
-    return run(backend, implementation, "class_attention", queries, tokens, rows)
+    return implementation.class_attention(queries, tokens, rows)

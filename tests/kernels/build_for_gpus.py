@@ -4,7 +4,7 @@ A program of its own, because Triton's interpreter and compiler cannot share a p
 
     python tests/kernels/build_for_gpus.py 90 cifar100-50:bf16:all sinkhorn-64x65536:fp32 encoder-imagenet-a:bf16
 
-With `:all`, every candidate of each op is built. Otherwise it is the first, which runs where nothing is timed.
+With `:all`, every candidate of each op is built. Otherwise it is the table's choice.
 """
 
 import json
@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -27,8 +28,8 @@ from comex_fast.method.experts import Experts
 from comex_fast.method.objective import Discovery
 from comex_fast.ops import Ops
 from comex_fast.training.op_calls import random_views
-from comex_kernels import backends, cosine_logits, queue_aggregate, sinkhorn
-from comex_kernels.fused import tuning
+from comex_kernels import backends, cosine_logits, queue_aggregate, sinkhorn, swapped_cross_entropy
+from comex_kernels.fused import tile_table
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -79,12 +80,15 @@ def encoder_step(name, dtype):
 
 
 def library_calls(rows, queue_size, width, clusters, dtype):
-    """What training does not reach: a prior, plain aggregation, and one type throughout."""
+    """What training does not reach: a prior, a start, SwAV's loss, plain aggregation, and one type throughout."""
 
     def zeros(*shape):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
-    sinkhorn(zeros(rows, clusters), prior=zeros(clusters), backend="triton")
+    sinkhorn(zeros(rows, clusters), prior=zeros(clusters), start=zeros(clusters), return_scales=True, backend="triton")
+    logits = zeros(1, 2, rows, clusters)
+    for targets in zeros(1, 2, rows, clusters), zeros(rows, clusters):
+        swapped_cross_entropy(None, logits, None, targets, label_smoothing=0.1, backend="triton").sum().backward()
     queue_aggregate(
         zeros(rows, width), zeros(queue_size, width), zeros(queue_size, clusters), backend="triton"
     ).sum().backward()
@@ -98,6 +102,16 @@ def run(name, dtype):
     elif name.startswith("sinkhorn-"):
         shape = [int(size) for size in name.removeprefix("sinkhorn-").split("x")]
         sinkhorn(torch.empty(shape, dtype=dtype), backend="triton")
+    elif name.startswith("going-on-"):
+        logits = torch.empty([int(size) for size in name.removeprefix("going-on-").split("x")], dtype=dtype)
+        for prior in None, logits[0]:
+            sinkhorn(logits, iters=30, prior=prior, start=logits[0], return_scales=True, backend="triton")
+    elif name == "ten-times-the-rows":
+        feats, own = torch.zeros(8, 1280, 256, dtype=dtype, requires_grad=True), torch.zeros(8, 1280, 150)
+        queue = torch.zeros(8, 5000, 256), torch.zeros(8, 5000, 150)
+        queue_aggregate(feats, *queue, targets=own, sharp=0.5, backend="triton").backward(own)
+        feats, prototypes = (torch.zeros(4, rows, 256, dtype=dtype, requires_grad=True) for rows in (5120, 200))
+        cosine_logits(feats, prototypes, backend="triton").backward(torch.zeros(4, 5120, 200))
     elif name.startswith("attention-"):
         heads, count, width = map(int, name.removeprefix("attention-").split("x"))
         queries, tokens = torch.zeros(256, heads, width, requires_grad=True), torch.empty(9, count, width, dtype=dtype)
@@ -106,6 +120,14 @@ def run(name, dtype):
         encoder_step(name.removeprefix("encoder-"), dtype)
     else:
         preset_step(name, dtype)
+
+
+def loop_counts(ptx):
+    """The loads, stores and barriers in each loop, or in the whole of a kernel that has none."""
+    jumps = ((ptx.index(f"\n{jump[1]}:"), jump.start()) for jump in re.finditer(r"bra(?:\.uni)?\s+(\$L__BB\w+);", ptx))
+    loops = [ptx[start:end] for start, end in jumps if start < end] or [ptx]
+    kinds = r"ld\.global|cp\.async\.c|ld\.shared|ldmatrix", r"st\.global|st\.shared|stmatrix", r"bar(?:rier)?\.sync"
+    return [[len(re.findall(kind, loop)) for kind in kinds] for loop in loops]
 
 
 @cache
@@ -119,6 +141,8 @@ def resources(kernel):
         "shared": kernel.metadata.shared,
         "registers": registers,
         "spilled": stack,
+        "loops": loop_counts(kernel.asm["ptx"]),
+        "has_atomics": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
         "has_dot": "tt.dot" in kernel.asm["ttir"],
         "wgmma": "wgmma.mma_async" in kernel.asm["ptx"],
         "tensor_cores": bool(re.search(r"\bmma\.sync|wgmma\.mma_async|tcgen05\.mma", kernel.asm["ptx"])),
@@ -146,8 +170,8 @@ def main(architecture, workloads):
     triton.JITFunction.__getitem__ = lambda kernel, grid: partial(build, kernel, grid)
     for workload in workloads:
         name, precision, *every = workload.split(":")
-        for candidate in range(tuning.MOST_CANDIDATES if every else 1):
-            with tuning.pinned(candidate):
+        for candidate in range(tile_table.MOST_CANDIDATES if every else 1):
+            with tile_table.pinned(candidate) if every else nullcontext():
                 run(name, DTYPES[precision])
             for kernel, programs, compiled in built.values():
                 about = {"workload": workload, "candidate": candidate, "kernel": kernel, "programs": programs}

@@ -38,7 +38,11 @@ def head_calls():
     return [
         *(Call("sinkhorn", (units(*shape).detach(),), {}) for shape in [(2, 37, 9), (150, 200), (1100, 20)]),
         Call("queue_aggregate", queue, {"targets": shares(2, 70, 9), "sharp": 0.5}),
+        Call("queue_aggregate", (units(70, 270).float(), units(40, 270).detach(), shares(40, 170)), {}),
         Call("cosine_logits", (units(2, 70, 40), units(2, 19, 40)), {}),
+        Call("cosine_logits", (units(150, 40).float(), units(19, 40).float()), {}),
+        *(Call("sinkhorn", (shares(rows, 9), 0.05, 5), {"start": torch.randn(9)}) for rows in (37, 600)),
+        Call("swapped_cross_entropy", (*tables[:3], shares(17, 9), 6), {"label_smoothing": 0.2}),
         Call("class_attention", (units(3, 6, 40), torch.randn(4, 37, 40).half(), torch.tensor([3, 0, 3])), {}),
         Call("swapped_cross_entropy", tables, {}),
     ]

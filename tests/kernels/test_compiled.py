@@ -16,7 +16,7 @@ HEADS = ["sinkhorn", "queue_aggregate", "cosine_logits", "swapped_cross_entropy"
 ENCODER = ["resized_crops", "colour_views", "norm_relu", "norm_add_relu", "norm_relu_pool"]
 # Some text of `fused/tiles.py`, what it becomes, and what the check then says.
 FAULTS = {
-    "value": ("total = tl.dot(left, right, total)", "total = tl.dot(left, right, 2 * total)", "differs from torch"),
+    "value": ("return tl.dot(left, right, total,", "return tl.dot(left, right, 2 * total,", "differs from torch"),
     "bounds": ("tile, mask=(rows[:, None] < height)", "tile, mask=(rows[:, None] < height + 64)", "past the end"),
     "race": (
         "stack + (index * height + rows[:, None]) * width + cols[None, :]\n    tl.store",

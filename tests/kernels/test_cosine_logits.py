@@ -66,3 +66,10 @@ def test_autocast_changes_nothing(backend, device):
     with torch.autocast(device.type, torch.float16):
         logits = cosine_logits(feats, prototypes, backend=backend)
     assert torch.equal(logits, cosine_logits(feats, prototypes, backend=backend))
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(300, 5), (5, 600)])
+def test_gradients_that_are_summed_in_parts(rows, classes, backend, device):
+    rng = np.random.default_rng(0)
+    inputs = [unit_rows(rng, 2, count, 20).to(device, torch.float32) for count in (rows, classes)]
+    assert_same_with_gradients(rng, partial(cosine_logits, backend=backend), cosine64, inputs, torch.float32)

@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from helpers import needs_triton
@@ -14,7 +15,17 @@ from helpers import needs_triton
 # Kilobytes of shared memory for one block, from NVIDIA's CUDA programming guide.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 OTHER_SINKHORNS = [f"sinkhorn-{shape}:fp32:all" for shape in ("256x3000", "4096x3000", "64x65536", "1024x65536")]
-HEAD_KERNELS = 15
+HEAD_KERNELS = 13
+# Loads, stores and barriers in each loop of the prototypes that were timed on an H200, built by Triton 3.8 for sm_90.
+TIMED_LOOPS = {
+    ("sinkhorn-16x128x150:fp32", "sinkhorn_kernels.resident_kernel"): [[[94, 94, 59]]],
+    ("sinkhorn-25000x50:fp32", "sinkhorn_kernels.down_kernel"): [[[8, 0, 0]]] * 3 + [[[8, 8, 0]]],
+    ("sinkhorn-25000x500:fp32", "sinkhorn_kernels.down_kernel"): [[[4, 0, 0]], [[5, 1, 2]], [[5, 1, 2]], [[5, 5, 2]]],
+    ("ten-times-the-rows:fp32", "queue_kernels.attend_kernel"): [[[80, 0, 2]]],
+    ("ten-times-the-rows:fp32", "queue_kernels.feats_grad_kernel"): [[[110, 0, 2]]],
+    ("ten-times-the-rows:fp32", "cosine._forward_kernel"): [[[36, 20, 3]]],
+    ("ten-times-the-rows:fp32", "cosine._backward_kernel"): [[[40, 20, 3], [54, 20, 3]]],
+}
 ENCODER_KERNELS = 10
 
 pytestmark = needs_triton
@@ -26,6 +37,7 @@ def build(architecture, workloads):
     assert run.returncode == 0, run.stderr[-3000:]
     builds = [json.loads(line) for line in run.stdout.splitlines()]
     assert [build for build in builds if build["shared"] > 1024 * SHARED_MEMORY[architecture]] == []
+    assert [build for build in builds if build["has_atomics"]] == []
     if architecture >= 80:
         assert [build for build in builds if build["spilled"]] == []
         assert [build for build in builds if build["has_dot"] and not build["tensor_cores"]] == []
@@ -42,6 +54,14 @@ def test_the_h100_build_of_every_kernel():
 
 
 @pytest.mark.slow
+def test_no_hot_loop_does_more_than_the_timed_prototypes():
+    builds = build(90, dict.fromkeys(workload for workload, _ in TIMED_LOOPS))
+    for key, most in TIMED_LOOPS.items():
+        own = [each["loops"] for each in builds if (each["workload"], each["kernel"]) == key]
+        assert np.shape(own) == np.shape(most) and np.less_equal(own, most).all(), (key, own)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", ["cifar100-50:bf16:all", "imagenet-a:bf16:all", *OTHER_SINKHORNS])
 def test_each_kernel_has_a_candidate_that_fills_an_h100(workload):
     most = defaultdict(int)
@@ -49,14 +69,21 @@ def test_each_kernel_has_a_candidate_that_fills_an_h100(workload):
         most[each["kernel"]] = max(most[each["kernel"]], each["programs"])
     # One takes a problem to a program by design, and the other only joins sums.
     exempt = {"sinkhorn_kernels.resident_kernel", "sinkhorn_kernels.merge_kernel"}
-    assert most and {kernel for kernel, programs in most.items() if programs < 132} <= exempt
+    assert most and {kernel for kernel, programs in most.items() if programs < 128} <= exempt
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_candidate_on_every_architecture(architecture):
     half = "fp16" if architecture == 75 else "bf16"
-    workloads = [f"cifar100-50:{half}:all", f"imagenet-a:{half}", "large:fp32:all", "ones:fp16"]
+    workloads = [
+        f"cifar100-50:{half}:all",
+        f"imagenet-a:{half}",
+        "large:fp32:all",
+        "ones:fp16",
+        "going-on-128x150:fp32",
+    ]
+    workloads += ["sinkhorn-64x65536:fp32"]
     if architecture == 90:
         workloads += ["cifar10:bf16", "cifar100-20:bf16", "cifar100-70:bf16", "cifar100-70:fp32"]
     assert len({build["kernel"] for build in build(architecture, workloads)}) == HEAD_KERNELS

@@ -45,6 +45,17 @@ def test_crops_of_noise_are_pillows_rounded(size, box_order, interpolation, back
         torch.testing.assert_close(crops[view, position].cpu().float(), expected, rtol=0, atol=0.502)
 
 
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [3, 14, 40])
+def test_crops_of_interleaved_pictures_up_to_their_edges(size, interpolation, backend, device):
+    array = np.random.default_rng(size).integers(256, size=(17, 22, 3), dtype=np.uint8)
+    boxes = np.array([[[0, 0, 22, 17]], [[22, 5, 18, 17]]])
+    picture = torch.from_numpy(array).to(device).permute(2, 0, 1)
+    for crop, box in zip(resized_crops([picture], boxes, size, interpolation, backend=backend), boxes, strict=True):
+        expected = pillows(array.transpose(2, 0, 1), box[0], size, interpolation)
+        torch.testing.assert_close(crop[0].cpu().float(), expected, rtol=0, atol=0.502)
+
+
 def views(device, count, shape, recipe=EVERYTHING):
     rng = np.random.default_rng(shape)
     crops = torch.from_numpy(rng.integers(20, 230, size=(count, *shape, 3), dtype=np.uint8)).permute(0, 3, 1, 2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from comex_kernels import class_attention, cosine_logits, queue_aggregate, sinkhorn, swapped_cross_entropy
+from comex_kernels import class_attention, cosine_logits, pack_queue, queue_aggregate, sinkhorn, swapped_cross_entropy
 from helpers import needs_triton
 from kernel_cases import DTYPES, aggregate64, assert_close, cosine64, distributions, unit_rows
 
@@ -55,20 +55,20 @@ def test_triton_on_a_cpu_raises_without_the_interpreter():
 
 
 def arguments(device, dtype=torch.float32):
-    """For each custom op, in the order that both it and the torch version take."""
+    """For each op, in the order that both backends take."""
     torch.manual_seed(0)
 
     def rand(*shape, grad=False):
         return torch.rand(shape, device=device, dtype=dtype, requires_grad=grad)
 
-    queue = rand(2, 5, 8, grad=True), rand(2, 7, 8), rand(2, 7, 3), rand(2, 5, 3), torch.tensor(True, device=device)
-    tables = rand(2, 3, 4, grad=True), rand(1, 2, 3, 5, grad=True), LABELS.to(device), rand(1, 2, 1, 5, grad=True)
+    queue = rand(2, 5, 8, grad=True), rand(2, 7, 8), rand(2, 7, 3), None, rand(2, 5, 3), torch.tensor(True).to(device)
+    tables = rand(1, 2, 3, 5, grad=True), rand(2, 3, 4, grad=True), LABELS.to(device), rand(1, 2, 1, 5, grad=True)
     return {
-        "sinkhorn": (rand(2, 5, 3), rand(2, 1, 3), 0.05, 3),
+        "sinkhorn": (rand(2, 5, 3), rand(2, 1, 3).float(), rand(2, 1, 3).float(), 0.05, 3, True),
         "queue_aggregate": (*queue, 0.1, 0.5, 0.5),
         "cosine_logits": (rand(2, 5, 8, grad=True), rand(2, 3, 8, grad=True)),
         "class_attention": (rand(2, 5, 8, grad=True), rand(3, 4, 8), LABELS.to(device)),
-        "swapped_cross_entropy": (*tables, 4, 0.1),
+        "swapped_cross_entropy": (*tables, 4, 0.1, 0.2),
     }
 
 
@@ -79,7 +79,10 @@ NAMES = list(arguments("cpu"))
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", NAMES)
 def test_opcheck(name, dtype, device):
-    results = torch.library.opcheck(getattr(torch.ops.comex, name).default, arguments(device, dtype)[name])
+    own = arguments(device, dtype)[name]
+    if name == "queue_aggregate":
+        own = own[0], pack_queue(*own[1:3]), *own[4:6], 3, *own[6:]
+    results = torch.library.opcheck(getattr(torch.ops.comex, name).default, (*own, None) if name == "sinkhorn" else own)
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -109,7 +112,7 @@ def test_offsets_beyond_int32(name, device):
     stride = 2**31 // (first.shape[1] - 1) + 64
     spread = torch.empty_strided(first.shape, (first.shape[2], stride, 1), dtype=first.dtype, device=device)
     spread.copy_(first.detach())
-    assert_close(getattr(fused, name)(spread, *rest), getattr(plain, name)(first, *rest), torch.float16)
+    assert_close(getattr(fused, name)(spread, *rest)[0], getattr(plain, name)(first, *rest)[0], torch.float16)
 
 
 @needs_triton
@@ -120,7 +123,7 @@ def test_runs_on_the_second_gpu_while_the_first_is_current(name):
 
     inputs = arguments("cuda:1")[name]
     with torch.cuda.device(0):
-        assert_close(getattr(fused, name)(*inputs), getattr(plain, name)(*inputs))
+        assert_close(getattr(fused, name)(*inputs)[0], getattr(plain, name)(*inputs)[0])
 
 
 @needs_triton

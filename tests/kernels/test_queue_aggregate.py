@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from comex_kernels import queue_aggregate
+from comex_kernels import pack_queue, queue_aggregate
 from kernel_cases import (
     DTYPES,
     LAYOUTS,
@@ -49,15 +49,20 @@ def test_mixing_and_sharpening(alpha, sharp, backend, device):
     check(rng, make(rng, device), backend, alpha=alpha, sharp=sharp)
 
 
-@pytest.mark.parametrize("multiprocessors", [4, 132], ids=["long spans", "short spans"])
-def test_many_blocks_along_every_axis(multiprocessors, each_candidate, device, monkeypatch):
-    if each_candidate == "triton":
-        from comex_kernels.fused import queue
+@pytest.mark.parametrize("shape", [(70, 150, 40, 150), (5, 40, 270, 260)], ids=["held", "too wide to hold"])
+def test_many_blocks_along_every_axis(shape, each_candidate, device):
+    rng = np.random.default_rng(0)
+    check(rng, make(rng, device, shape=shape), each_candidate, alpha=0.5, sharp=0.5)
 
-        monkeypatch.setattr(queue, "MULTIPROCESSORS", multiprocessors)
-        monkeypatch.setattr(queue, "candidates", queue.candidates.__wrapped__)
-    rng, (slots, clusters) = np.random.default_rng(0), (270, 40) if multiprocessors == 4 else (40, 260)
-    check(rng, make(rng, device, shape=(70, slots, 40, clusters)), each_candidate, alpha=0.5, sharp=0.5)
+
+def test_a_packed_queue_is_read_in_place_of_the_queue(kernels, device):
+    feats, queue_feats, queue_targets, _ = make(np.random.default_rng(0), device, (2,), layouts=["sliced"])
+    for packer in kernels, "torch":
+        packed = pack_queue(queue_feats, queue_targets, backend=packer)
+        out = queue_aggregate(feats, 0 * queue_feats, 0 * queue_targets, packed=packed, backend=kernels)
+        assert_close(out, aggregate64(feats, queue_feats, queue_targets))
+    with pytest.raises(ValueError, match="as pack_queue gives it"):
+        queue_aggregate(feats, queue_feats, queue_targets, packed=packed[:, 1:])
 
 
 def test_one_queue_serves_many_problems(backend, device):

@@ -88,14 +88,39 @@ def test_the_shapes_of_swav_and_dinov2(shape, backend, device):
     assert_close(sinkhorn(logits, backend=backend), sinkhorn64(logits))
 
 
-def test_a_program_that_loops_over_several_tiles(backend, device, monkeypatch):
-    if backend == "triton":
-        from comex_kernels.fused import sinkhorn_knopp
+@pytest.mark.parametrize("has_prior", [False, True])
+@pytest.mark.parametrize("shape", [(2, 40, 7), (9, 140)])
+def test_a_call_goes_on_from_the_scales_of_another(shape, has_prior, backend, device):
+    rng = np.random.default_rng(0)
+    logits = torch.from_numpy(rng.uniform(2, 4, shape)).to(device, torch.float32)
+    prior = torch.from_numpy(rng.uniform(0.1, 9, shape[-1])).to(logits) if has_prior else None
+    _, scales = sinkhorn(logits, iters=4, prior=prior, return_scales=True, backend=backend)
+    plan, scales = sinkhorn(logits, iters=2, prior=prior, start=scales, return_scales=True, backend=backend)
+    assert_close(plan, sinkhorn64(logits, iters=6, prior=prior))
+    weights = 0 if prior is None else prior.log()
+    assert_close((logits.double() / 0.05 + scales.unsqueeze(-2) + weights).softmax(-1), plan)
 
-        monkeypatch.setattr(sinkhorn_knopp, "_MOST_CHUNKS", 2)
-        monkeypatch.setattr(sinkhorn_knopp, "candidates", sinkhorn_knopp.candidates.__wrapped__)
-    logits = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, (70, 270))).to(device, torch.float32)
-    assert_close(sinkhorn(logits, backend=backend), sinkhorn64(logits))
+
+def test_a_start_that_starves_a_column_is_worn_off(backend, device):
+    logits = torch.from_numpy(cosines(np.random.default_rng(0))).to(device, torch.float32)
+    start = torch.tensor([0.0, -150, 0, 0, 0, 0, 0], device=device)
+    expected = sinkhorn64((logits.double() / 0.05 + start).log_softmax(-1), 1.0)
+    assert_close(sinkhorn(logits, start=start, backend=backend), expected)
+
+
+def test_thirty_iterations_of_a_tall_problem(backend, device):
+    logits = torch.from_numpy(np.random.default_rng(0).uniform(-1, 1, (200, 2))).to(device, torch.float32)
+    assert_close(sinkhorn(logits, iters=30, backend=backend), sinkhorn64(logits, iters=30))
+
+
+@pytest.mark.parametrize(("shape", "most"), [((128, 150), 1), ((25_000, 50), 61), ((4096, 3000), 61)])
+def test_the_launches_of_thirty_iterations(shape, most, kernels, monkeypatch):
+    from comex_kernels.fused import sinkhorn_knopp
+
+    launches = []
+    monkeypatch.setattr(sinkhorn_knopp, "launch", lambda kernel, *_, **__: launches.append(kernel))
+    sinkhorn_knopp.sinkhorn(torch.empty(shape), None, None, 0.05, 30, False)
+    assert len(launches) == most
 
 
 @pytest.mark.parametrize("prior", [None, [1.0, 1e-20, 1e-30, 2.0]])

@@ -1,6 +1,9 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import cross_entropy, one_hot
 
 from comex_kernels import swapped_cross_entropy
 from helpers import needs_triton
@@ -104,3 +107,37 @@ def test_no_row_needs_a_label(base_shape, width, backend, device):
         inputs,
         torch.float32,
     )
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_swavs_loss_takes_only_logits_and_targets(smoothing, backend, device):
+    def reference(logits, targets):
+        loss = partial(cross_entropy, reduction="none", label_smoothing=smoothing)
+        return torch.stack([loss(logits[0, view] / 0.1, targets[0, 1 - view]) for view in (0, 1)])[None]
+
+    def op(logits, targets):
+        return swapped_cross_entropy(None, logits, None, targets, label_smoothing=smoothing, backend=backend)
+
+    rng = np.random.default_rng(0)
+    inputs = [own.float().to(device) for own in (unit_rows(rng, 1, 2, 7, 5), distributions(rng, 1, 2, 7, 5))]
+    assert_same_with_gradients(rng, op, reference, inputs, torch.float32)
+
+
+@pytest.mark.parametrize("views", [1, 2])
+@pytest.mark.parametrize("shapes", [[(7, 3), (7, 5)], [(2, 6), (5, 8)]], ids=["class", "batch"])
+def test_stored_targets_are_smoothed_over_their_own_set(shapes, views, backend, device):
+    rng, labels = np.random.default_rng(0), torch.tensor([2, 0], device=device)
+    targets = distributions(rng, 5, 5).float().to(device)
+    wanted = torch.block_diag(0.8 * one_hot(labels, 3) + 0.2 / 3, 0.8 * targets + 0.2 / 5).double()
+
+    def reference(base, novel):
+        table = base.new_zeros(2, views, 7, 8)
+        table[..., : base.shape[1], : base.shape[2]] = base
+        table[..., -novel.shape[2] :, -novel.shape[3] :] = novel
+        return -(wanted * (table / 0.1).log_softmax(-1)).sum(-1)
+
+    def op(base, novel):
+        return swapped_cross_entropy(base, novel, labels, targets, 3, label_smoothing=0.2, backend=backend)
+
+    inputs = unit_rows(rng, views, *shapes[0]), unit_rows(rng, 2, views, *shapes[1])
+    assert_same_with_gradients(rng, op, reference, [own.float().to(device) for own in inputs], torch.float32)

@@ -8,7 +8,7 @@ from comex_kernels.fused.cross_entropy import swapped_cross_entropy
 from comex_kernels.fused.launch import INTERPRETED
 from comex_kernels.fused.norm import norm_add_relu, norm_relu
 from comex_kernels.fused.norm_pool import norm_relu_pool
-from comex_kernels.fused.queue import queue_aggregate
+from comex_kernels.fused.queue import pack_queue, queue_aggregate
 from comex_kernels.fused.sinkhorn_knopp import sinkhorn
 from comex_kernels.fused.stem import stem_convolution
 
@@ -20,6 +20,7 @@ __all__ = [
     "norm_add_relu",
     "norm_relu",
     "norm_relu_pool",
+    "pack_queue",
     "queue_aggregate",
     "resized_crops",
     "sinkhorn",

@@ -4,7 +4,6 @@ The tokens are both keys and values, so a tile stays on the chip between its two
 two parts, `FIRST` and `SECOND` wide, because a width such as 768 is no power of two.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +13,8 @@ from torch import Tensor
 
 from comex_kernels.fused import tiles
 from comex_kernels.fused.custom_ops import register, register_differentiable
-from comex_kernels.fused.launch import block, buffer, cdiv, dot_precision, launch
-from comex_kernels.fused.tuning import run_fastest
+from comex_kernels.fused.launch import architecture, block, buffer, cdiv, launch, splits
+from comex_kernels.fused.tile_table import choose
 
 _HEADS = tl.constexpr(16)
 _TINY = tl.constexpr(1e-30)
@@ -27,8 +26,10 @@ def _times(left: tl.tensor, tile: tl.tensor, total: tl.tensor, PRECISION: tl.con
     if tile.dtype == tl.float16 and PRECISION != "ieee":
         high = left.to(tl.float16)
         total = tl.dot(high, tile, tl.dot((left - high.to(tl.float32)).to(tl.float16), tile, total))
+    elif PRECISION == "halves":
+        total = tiles.dot(left, tile, total, True)
     else:
-        total = tiles.dot(left, tile, total, PRECISION)
+        total = tl.dot(left, tile.to(tl.float32), total, input_precision=PRECISION)
     return total
 
 
@@ -122,39 +123,23 @@ def _backward_kernel(
     tiles.store(queries_grad, item, heads, second, H, D, sum_second * (largest[:, None] * reach))
 
 
-class Candidate(NamedTuple):
-    programs: int
+class Tiling(NamedTuple):
     block_t: int
     stages: int
 
 
-@cache
-def candidates(programs: int, row_bytes: int) -> tuple[Candidate, ...]:
-    """Narrow tokens leave shared memory for a longer tile, or for loading the next tile meanwhile."""
-    return tuple(Candidate(programs, *how) for how in ([(16, 2), (32, 2), (16, 1)] if row_bytes <= 768 else [(16, 1)]))
-
-
-def _launch(kernel: Any, how: Candidate, vectors: Tensor, tokens: Tensor, rows: Tensor, *buffers: Tensor) -> None:
+def _launch(kernel: Any, vectors: Tensor, tokens: Tensor, rows: Tensor, *buffers: Tensor) -> None:
     (images, count, width), first = tokens.shape, block(cdiv(tokens.shape[2], 2), 2**16)
+    # Narrow tokens leave shared memory for a longer tile, or for loading the next tile meanwhile.
+    candidates = [Tiling(16, 2), Tiling(32, 2)] * (tokens[0, 0].nbytes <= 768) + [Tiling(16, 1)]
+    how = choose("class_attention", (*vectors.shape[:2], count, width), candidates, tokens)
+    precision = "tf32x3" if architecture(tokens) >= 80 else "ieee"
     launch(
-        kernel, how.programs, vectors, vectors.stride(), tokens, tokens.stride(), rows, rows.stride(0), images,
-        *buffers, vectors.shape[1], count, width, dot_precision(tokens), first, block(max(1, width - first), first),
-        how.block_t, num_warps=8, num_stages=how.stages,
+        kernel, len(vectors) * cdiv(vectors.shape[1], _HEADS.value), vectors, vectors.stride(), tokens, tokens.stride(),
+        rows, rows.stride(0), images, *buffers, vectors.shape[1], count, width,
+        "halves" if tokens.dtype == torch.bfloat16 and splits(tokens) else precision,
+        first, block(max(1, width - first), first), how.block_t, num_warps=8, num_stages=how.stages,
     )  # fmt: skip
-
-
-def _launch_forward(how: Candidate, vectors: Tensor, store: tuple[Tensor], *rest: Tensor) -> None:
-    _launch(_forward_kernel, how, vectors, *store, *rest)
-
-
-def _launch_backward(how: Candidate, vectors: Tensor, store: tuple[Tensor], *rest: Tensor) -> None:
-    _launch(_backward_kernel, how, vectors, *store, *rest)
-
-
-def _run(launcher: Any, vectors: Tensor, tokens: Tensor, *rest: Tensor) -> None:
-    """In its tuple, the store is not among the tensors that the tuning reads to compare results."""
-    choices = candidates(len(vectors) * cdiv(vectors.shape[1], _HEADS.value), tokens[0, 0].nbytes)
-    run_fastest(launcher, choices, vectors, (tokens,), *rest)
 
 
 def _forward_outputs(queries: Tensor, tokens: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -165,7 +150,7 @@ def _forward_outputs(queries: Tensor, tokens: Tensor, rows: Tensor) -> tuple[Ten
 def _forward(queries: Tensor, tokens: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The result [B, H, D], the scores [B, H, T] and their log-sum-exp [B, H]."""
     outputs = _forward_outputs(queries, tokens, rows)
-    _run(_launch_forward, queries, tokens, rows, *outputs)
+    _launch(_forward_kernel, queries, tokens, rows, *outputs)
     return outputs
 
 
@@ -177,7 +162,7 @@ def _backward(
     grad: Tensor, tokens: Tensor, rows: Tensor, out: Tensor, scores: Tensor, log_sums: Tensor, dtype: torch.dtype
 ) -> Tensor:
     queries_grad = _backward_output(grad, dtype)
-    _run(_launch_backward, grad, tokens, rows, out, scores, log_sums, queries_grad)
+    _launch(_backward_kernel, grad, tokens, rows, out, scores, log_sums, queries_grad)
     return queries_grad
 
 

@@ -26,15 +26,19 @@ BLUR = tl.constexpr(colour_rows.BLUR)
 
 
 @triton.jit
-def _read(crop: tl.tensor, strides: tl.tuple, pixels: tl.tensor, H: tl.constexpr, W: tl.constexpr) -> tl.tuple:
-    pointers, inside = (
-        crop + (pixels // W).to(tl.int64) * strides[1] + (pixels % W).to(tl.int64) * strides[2],
-        pixels < H * W,
-    )
+def _pixels(start: int, BLOCK: tl.constexpr) -> tl.tensor:
+    """Marked as scattered. Else the planes would get a layout of their own, and each pixel be computed for both."""
+    return tl.max_contiguous(start + tl.arange(0, BLOCK), 1)
+
+
+@triton.jit
+def _read(crop: tl.tensor, pixels: tl.tensor, STEP: tl.constexpr, PLANE: tl.constexpr, AREA: tl.constexpr) -> tl.tuple:
+    """`STEP` is from one pixel to the next, and `PLANE` from one channel to the next."""
+    pointers, inside = crop + STEP * pixels, pixels < AREA
     red = tl.load(pointers, mask=inside, other=0)
-    green = tl.load(pointers + strides[0], mask=inside, other=0)
-    blue = tl.load(pointers + strides[0] + strides[0], mask=inside, other=0)
-    return red.to(tl.float32), green.to(tl.float32), blue.to(tl.float32)
+    green = tl.load(pointers + PLANE, mask=inside, other=0)
+    blue = tl.load(pointers + 2 * PLANE, mask=inside, other=0)
+    return steps.as_float(red), steps.as_float(green), steps.as_float(blue)
 
 
 @triton.jit
@@ -43,24 +47,23 @@ def _finish(
     grain: tl.tensor, out: tl.tensor, mean: tl.tuple, gain: tl.tuple, AREA: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add the grain, normalise, and store channels last in the type of `out`."""
-    places, inside = view * AREA + pixels, pixels < AREA
-    noise = 0.0
+    pointers, inside, noise = out + view * (3 * AREA) + 3 * pixels, pixels < AREA, 0.0
     if grain is not None:
-        noise = tl.load(grain + places, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + 3 * places, (red * (1 / 255) + noise - mean[0]) * gain[0], mask=inside)
-    tl.store(out + 3 * places + 1, (green * (1 / 255) + noise - mean[1]) * gain[1], mask=inside)
-    tl.store(out + 3 * places + 2, (blue * (1 / 255) + noise - mean[2]) * gain[2], mask=inside)
+        noise = tl.load(grain + view * AREA + pixels, mask=inside, other=0.0).to(tl.float32)
+    tl.store(pointers, red * (gain[0] / 255) + (noise - mean[0]) * gain[0], mask=inside)
+    tl.store(pointers + 1, green * (gain[1] / 255) + (noise - mean[1]) * gain[1], mask=inside)
+    tl.store(pointers + 2, blue * (gain[2] / 255) + (noise - mean[2]) * gain[2], mask=inside)
 
 
 @triton.jit
 def _colour_kernel(
-    crops: tl.tensor, view_stride: int, strides: tl.tuple, colours: tl.tensor, grain: tl.tensor,
+    crops: tl.tensor, colours: tl.tensor, grain: tl.tensor,
     planes: tl.tensor, half_blurred: tl.tensor, out: tl.tensor, mean: tl.tuple, gain: tl.tuple,
     H: tl.constexpr, W: tl.constexpr, MAY_JITTER: tl.constexpr, MAY_GREY: tl.constexpr, MAY_SOLARISE: tl.constexpr,
     MAY_EQUALISE: tl.constexpr, MAY_BLUR: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     view = tl.program_id(0).to(tl.int64)
-    crop, row = crops + view * view_stride, colours + view * COLUMNS
+    crop, row = crops + view * (3 * H * W), colours + view * COLUMNS
     jitters = steps.number(row, JITTER, MAY_JITTER) > 0
     greys = steps.number(row, GREY, MAY_GREY) > 0
     solarised_share = steps.number(row, SOLARISE, MAY_SOLARISE)
@@ -72,15 +75,15 @@ def _colour_kernel(
     greys_sum = tl.zeros([BLOCK], tl.float32)
     if jitters:
         for start in range(0, H * W, BLOCK):
-            pixels = start + tl.arange(0, BLOCK)
-            red, green, blue = _read(crop, strides, pixels, H, W)
+            pixels = _pixels(start, BLOCK)
+            red, green, blue = _read(crop, pixels, 3, 1, H * W)
             red, green, blue = steps.run_chain(red, green, blue, row + CHAIN_BEFORE_CONTRAST, 0.0)
             greys_sum += tl.where(pixels < H * W, steps.grey(red, green, blue), 0.0)
     mean_grey = tl.sum(greys_sum) / (H * W)
 
     for start in range(0, H * W, BLOCK):
-        pixels = start + tl.arange(0, BLOCK)
-        red, green, blue = _read(crop, strides, pixels, H, W)
+        pixels = _pixels(start, BLOCK)
+        red, green, blue = _read(crop, pixels, 3, 1, H * W)
         if jitters:
             red, green, blue = steps.run_chain(red, green, blue, row + WHOLE_CHAIN, mean_grey)
             red, green, blue = steps.nearest(red), steps.nearest(green), steps.nearest(blue)
@@ -95,9 +98,9 @@ def _colour_kernel(
             _finish(red, green, blue, view, pixels, grain, out, mean, gain, H * W)
         elif planes is not None:
             staged = planes + view * (3 * H * W) + pixels
-            tl.store(staged, red.to(tl.uint8), mask=pixels < H * W)
-            tl.store(staged + H * W, green.to(tl.uint8), mask=pixels < H * W)
-            tl.store(staged + 2 * H * W, blue.to(tl.uint8), mask=pixels < H * W)
+            tl.store(staged, steps.as_integer(red).to(tl.uint8), mask=pixels < H * W)
+            tl.store(staged + H * W, steps.as_integer(green).to(tl.uint8), mask=pixels < H * W)
+            tl.store(staged + 2 * H * W, steps.as_integer(blue).to(tl.uint8), mask=pixels < H * W)
 
     if planes is not None:  # noqa: SIM102 (the outer test is made at compile time)
         if is_staged:
@@ -109,10 +112,12 @@ def _colour_kernel(
                         steps.equalise(own + channel * (H * W), H * W, BLOCK)
                 if MAY_BLUR:  # noqa: SIM102
                     if sigma > 0:
-                        steps.blur(own + channel * (H * W), half_blurred + view * (H * W), sigma, H, W, BLOCK)
+                        plane, spare = own + channel * (H * W), half_blurred + view * (H * W)
+                        steps.blur_down(plane, spare, sigma, 1.0 * steps.FINE_STEPS, H, W)
+                        steps.blur_down(spare, plane, sigma, 1.0 / steps.FINE_STEPS, W, H)
             for start in range(0, H * W, BLOCK):
-                pixels = start + tl.arange(0, BLOCK)
-                red, green, blue = _read(own, (H * W, W, 1), pixels, H, W)
+                pixels = _pixels(start, BLOCK)
+                red, green, blue = _read(own, pixels, 1, H * W, H * W)
                 _finish(red, green, blue, view, pixels, grain, out, mean, gain, H * W)
 
 
@@ -136,10 +141,10 @@ def forward(
     planes = buffer(crops, *crops.shape, dtype=torch.uint8) if may_equalise or may_blur else None
     half_blurred = buffer(crops, count, height, width, dtype=torch.int16) if may_blur else None
     launch(
-        _colour_kernel, count, crops, crops.stride(0), crops.stride()[1:], colours.contiguous(),
+        _colour_kernel, count, crops.permute(0, 2, 3, 1).contiguous(), colours.contiguous(),
         None if grain is None else grain.contiguous(), planes, half_blurred, out,
         tuple(mean), tuple(1 / spread for spread in std), height, width, *allowed,
-        BLOCK=block(height * width, 512, least=256), num_warps=8, maxnreg=STREAMING_REGISTERS,
+        BLOCK=block(height * width, 1024, least=256), num_warps=8, maxnreg=STREAMING_REGISTERS,
     )  # fmt: skip
     return out
 

@@ -12,6 +12,10 @@ BLENDS = tl.constexpr(colour_rows.BLENDS)
 BLUR_RADIUS = tl.constexpr(colour_rows.BLUR_RADIUS)
 # Between the blur's two passes a level is kept in int16, in steps this fine.
 FINE_STEPS = tl.constexpr(128)
+# A tap below this moves a pixel by under a hundredth of a level.
+_LEAST_WEIGHT = tl.constexpr(2e-5)
+# Adding this leaves a float32 no bits for a fraction. A card's own roundings and conversions run at an eighth of the rate.
+_NO_FRACTION, _ITS_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
 
 @triton.jit
@@ -22,7 +26,18 @@ def number(row: tl.tensor, COLUMN: tl.constexpr, IS_ALLOWED: tl.constexpr) -> tl
 
 @triton.jit
 def nearest(level: tl.tensor) -> tl.tensor:
-    return tl.floor(level + 0.5)
+    return (level + _NO_FRACTION) - _NO_FRACTION
+
+
+@triton.jit
+def as_float(level: tl.tensor) -> tl.tensor:
+    return (level.to(tl.int32) + _ITS_BITS).to(tl.float32, bitcast=True) - _NO_FRACTION
+
+
+@triton.jit
+def as_integer(level: tl.tensor) -> tl.tensor:
+    """The nearest."""
+    return (level + _NO_FRACTION).to(tl.int32, bitcast=True) - _ITS_BITS
 
 
 @triton.jit
@@ -59,14 +74,18 @@ def _shift_hue(red: tl.tensor, green: tl.tensor, blue: tl.tensor, turn: tl.tenso
 
 @triton.jit
 def run_chain(red: tl.tensor, green: tl.tensor, blue: tl.tensor, chain: tl.tensor, mean_grey: tl.tensor) -> tl.tuple:
+    """Most of a chain's steps change nothing, and the whole program skips those."""
     for slot in tl.static_range(BLENDS):
         if slot == BLENDS // 2:
-            red, green, blue = _shift_hue(red, green, blue, tl.load(chain + 3 * BLENDS))
+            turn = tl.load(chain + 3 * BLENDS)
+            if turn != 0:
+                red, green, blue = _shift_hue(red, green, blue, turn)
         own = tl.load(chain + 3 * slot)
-        offset = tl.load(chain + 3 * slot + 1) * grey(red, green, blue) + tl.load(chain + 3 * slot + 2) * mean_grey
-        red = _clamp(own * red + offset, 255.0)
-        green = _clamp(own * green + offset, 255.0)
-        blue = _clamp(own * blue + offset, 255.0)
+        if own != 1:
+            offset = tl.load(chain + 3 * slot + 1) * grey(red, green, blue) + tl.load(chain + 3 * slot + 2) * mean_grey
+            red = _clamp(own * red + offset, 255.0)
+            green = _clamp(own * green + offset, 255.0)
+            blue = _clamp(own * blue + offset, 255.0)
     return red, green, blue
 
 
@@ -92,29 +111,23 @@ def equalise(plane: tl.tensor, AREA: tl.constexpr, BLOCK: tl.constexpr) -> None:
 
 
 @triton.jit
-def _blur_pass(
-    source: tl.tensor, target: tl.tensor, sigma: tl.tensor, gain: float,
-    AREA: tl.constexpr, STRIDE: tl.constexpr, LENGTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """A Gaussian along the axis that has this stride and length. The edge repeats."""
-    decay = -0.5 / tl.maximum(sigma * sigma, 1e-6)
-    for start in range(0, AREA, BLOCK):
-        pixels = start + tl.arange(0, BLOCK)
-        position = pixels // STRIDE % LENGTH
-        total, weights = tl.zeros([BLOCK], tl.float32), 0.0
-        for shift in tl.static_range(-BLUR_RADIUS, BLUR_RADIUS + 1):
-            weight = tl.exp(decay * (shift * shift))
-            moved = tl.minimum(tl.maximum(position + shift, 0), LENGTH - 1) - position
-            total += weight * tl.load(source + pixels + moved * STRIDE, mask=pixels < AREA, other=0).to(tl.float32)
-            weights += weight
-        tl.store(target + pixels, nearest(total * (gain / weights)).to(target.dtype.element_ty), mask=pixels < AREA)
-    tl.debug_barrier()
-
-
-@triton.jit
-def blur(
-    plane: tl.tensor, spare: tl.tensor, sigma: tl.tensor, H: tl.constexpr, W: tl.constexpr, BLOCK: tl.constexpr
+def blur_down(
+    source: tl.tensor, target: tl.tensor, sigma: tl.tensor, gain: float, H: tl.constexpr, W: tl.constexpr
 ) -> None:
-    """Blur a plane in place: down into the int16 plane `spare`, then across and back."""
-    _blur_pass(plane, spare, sigma, 1.0 * FINE_STEPS, H * W, W, H, BLOCK)
-    _blur_pass(spare, plane, sigma, 1.0 / FINE_STEPS, H * W, 1, W, BLOCK)
+    """A Gaussian down a plane [H, W], whose edge repeats, stored as [W, H]. Neighbours in a row share their loads."""
+    decay = -0.5 / tl.maximum(sigma * sigma, 1e-6)
+    for tile in range(((H + 31) // 32) * ((W + 31) // 32)):
+        rows = tile // tl.cdiv(W, 32) * 32 + tl.arange(0, 32)[:, None]
+        cols = tile % tl.cdiv(W, 32) * 32 + tl.arange(0, 32)[None, :]
+        top, inside, depths, weights = source + cols, cols < W, tl.minimum(rows, H - 1) * W, 1.0
+        total = as_float(tl.load(top + depths, mask=inside, other=0))
+        for shift in tl.static_range(1, BLUR_RADIUS + 1):
+            weight = tl.exp(decay * (shift * shift))
+            if weight > _LEAST_WEIGHT:
+                above = tl.load(top + tl.maximum(depths - shift * W, 0), mask=inside, other=0)
+                below = tl.load(top + tl.minimum(depths + shift * W, (H - 1) * W), mask=inside, other=0)
+                total += weight * as_float(above.to(tl.int32) + below.to(tl.int32))
+                weights += 2 * weight
+        levels = as_integer(total * (gain / weights)).to(target.dtype.element_ty)
+        tl.store(target + cols * H + rows, levels, mask=(rows < H) & inside)
+    tl.debug_barrier()

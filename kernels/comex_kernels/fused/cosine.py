@@ -3,7 +3,6 @@
 Every product has tiles of `TALL` rows and `WIDE` columns, and each turn of a loop sums `DEEP` terms.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import triton
@@ -13,17 +12,20 @@ from torch import Tensor
 from comex_kernels import plain
 from comex_kernels.fused import tiles
 from comex_kernels.fused.custom_ops import register, register_differentiable
-from comex_kernels.fused.launch import buffer, cdiv, dot_precision, launch, matrices, tile_height
-from comex_kernels.fused.tuning import MULTIPROCESSORS, run_fastest
+from comex_kernels.fused.launch import block, buffer, cdiv, chunk, launch, matrices, splits, summed, tile_height
+from comex_kernels.fused.tile_table import choose
 
 NORM_FLOOR = tl.constexpr(plain.NORM_FLOOR)
+_CLASSES_IN_A_PART = 512
+# Where a gradient has this many programs, more parts would only add traffic.
+_ENOUGH_PROGRAMS = 1056
 
 
 @triton.jit
 def _forward_kernel(
-    feats: tl.tensor, feat_strides: tl.tuple, prototypes: tl.tensor, prototype_strides: tl.tuple,
+    feats: tl.tensor, FEAT_STRIDES: tl.constexpr, prototypes: tl.tensor, PROTOTYPE_STRIDES: tl.constexpr,
     logits: tl.tensor, norms: tl.tensor, N: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
-    PRECISION: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr, DEEP: tl.constexpr,
+    SPLITS: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr, DEEP: tl.constexpr,
 ) -> None:  # fmt: skip
     head, tile = tiles.split(tl.program_id(0), tl.cdiv(N, TALL) * tl.cdiv(C, WIDE))
     rows, classes = tiles.place(tile, C, TALL, WIDE)
@@ -32,9 +34,9 @@ def _forward_kernel(
     squares = tl.zeros([TALL, DEEP], tl.float32)  # Summed after the loop, where threads exchange values only once.
     for start in range(0, D, DEEP):
         dims = tiles.span(start, DEEP)
-        x = tiles.load(feats, feat_strides, head, rows, dims, N, D)
-        w = tiles.load(prototypes, prototype_strides, head, classes, dims, C, D)
-        products = tiles.dot(x, tl.trans(w), products, PRECISION)
+        x = tiles.load(feats, FEAT_STRIDES, head, rows, dims, N, D)
+        w = tiles.load(prototypes, PROTOTYPE_STRIDES, head, classes, dims, C, D)
+        products = tiles.dot(x, tl.trans(w), products, SPLITS)
         squares += x.to(tl.float32) * x.to(tl.float32)
 
     norm = tl.maximum(tl.sqrt(tl.sum(squares, 1)), NORM_FLOOR)
@@ -46,114 +48,54 @@ def _forward_kernel(
 #     dx = (g W - x (g . y) / |x|) / |x|
 #     dW = the sum over rows of g^T x / |x|
 @triton.jit
-def _feats_grad(
-    program: int, grad: tl.tensor, grad_strides: tl.tuple, feats: tl.tensor, feat_strides: tl.tuple,
-    prototypes: tl.tensor, prototype_strides: tl.tuple, logits: tl.tensor, norms: tl.tensor, feats_grad: tl.tensor,
-    N: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
-    PRECISION: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr, DEEP: tl.constexpr,
-) -> None:  # fmt: skip
-    """`grad @ prototypes`, less its part along the feature itself, over the norm."""
-    head, tile = tiles.split(program, tl.cdiv(N, TALL) * tl.cdiv(D, WIDE))
-    rows, dims = tiles.place(tile, D, TALL, WIDE)
-
-    pull = tl.zeros([TALL, WIDE], tl.float32)
-    along = tl.zeros([TALL, DEEP], tl.float32)
-    for start in range(0, C, DEEP):
-        classes = tiles.span(start, DEEP)
-        g = tiles.load(grad, grad_strides, head, rows, classes, N, C)
-        pull = tiles.dot(g, tiles.load(prototypes, prototype_strides, head, classes, dims, C, D), pull, PRECISION)
-        along += g * tiles.load_dense(logits, head, rows, classes, N, C)
-
-    norm = tl.load(norms + head * N + rows, mask=rows < N, other=1.0)
-    radial = tl.where(norm > NORM_FLOOR, tl.sum(along, 1) / norm, 0.0)  # A clamped norm is a constant.
-    x = tiles.load(feats, feat_strides, head, rows, dims, N, D).to(tl.float32)
-    tiles.store(feats_grad, head, rows, dims, N, D, (pull - x * radial[:, None]) * (1 / norm)[:, None])
-
-
-@triton.jit
-def _prototypes_grad(
-    program: int, grad: tl.tensor, grad_strides: tl.tuple, feats: tl.tensor, feat_strides: tl.tuple,
-    norms: tl.tensor, prototypes_grad: tl.tensor, N: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
-    PRECISION: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr, DEEP: tl.constexpr,
-) -> None:  # fmt: skip
-    """`unit(feats).mT @ grad`, stored transposed, because few classes would not fill a tall tile.
-
-    One program sums all rows of its tile, so the result is deterministic.
-    """
-    head, tile = tiles.split(program, tl.cdiv(D, TALL) * tl.cdiv(C, WIDE))
-    dims, classes = tiles.place(tile, C, TALL, WIDE)
-
-    total = tl.zeros([TALL, WIDE], tl.float32)
-    for start in range(0, N, DEEP):
-        rows = tiles.span(start, DEEP)
-        norm = tl.load(norms + head * N + rows, mask=rows < N, other=1.0)
-        g = tiles.load(grad, grad_strides, head, rows, classes, N, C) * (1 / norm)[:, None]
-        total = tiles.dot(tl.trans(tiles.load(feats, feat_strides, head, rows, dims, N, D)), g, total, PRECISION)
-    tiles.store(prototypes_grad, head, classes, dims, C, D, tl.trans(total))
-
-
-@triton.jit
 def _backward_kernel(
-    grad: tl.tensor, grad_strides: tl.tuple, feats: tl.tensor, feat_strides: tl.tuple,
-    prototypes: tl.tensor, prototype_strides: tl.tuple, logits: tl.tensor, norms: tl.tensor,
-    feats_grad: tl.tensor, prototypes_grad: tl.tensor, prototype_programs: int,
-    N: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
-    PRECISION: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr, DEEP: tl.constexpr,
+    grad: tl.tensor, GRAD_STRIDES: tl.constexpr, feats: tl.tensor, FEAT_STRIDES: tl.constexpr,
+    prototypes: tl.tensor, PROTOTYPE_STRIDES: tl.constexpr, logits: tl.tensor, norms: tl.tensor,
+    feats_parts: tl.tensor, prototypes_parts: tl.tensor, feats_programs: int,
+    N: tl.constexpr, C: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, CLASSES: tl.constexpr,
+    SPLITS: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr, DEEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Both gradients in one launch. The prototypes' programs come first, because they run longest."""
-    program = tl.program_id(0)
-    if program < prototype_programs:
-        _prototypes_grad(
-            program, grad, grad_strides, feats, feat_strides, norms, prototypes_grad,
-            N, C, D, PRECISION, TALL, WIDE, DEEP,
-        )  # fmt: skip
+    """Both gradients in one launch, in parts of `CLASSES` and of `ROWS` terms, so that no program has a long loop."""
+    total = tl.zeros([TALL, WIDE], tl.float32)
+    if tl.program_id(0) < feats_programs:
+        part, tile = tiles.split(tl.program_id(0), tl.cdiv(N, TALL) * tl.cdiv(D, WIDE))
+        head, own_part = tiles.split(part, tl.cdiv(C, CLASSES))
+        rows, dims = tiles.place(tile, D, TALL, WIDE)
+        along = tl.zeros([TALL, DEEP], tl.float32)
+        for start in range(0, CLASSES, DEEP):
+            terms = tiles.span(own_part * CLASSES + start, DEEP)
+            g = tiles.load(grad, GRAD_STRIDES, head, rows, terms, N, C)
+            total = tiles.dot(g, tiles.load(prototypes, PROTOTYPE_STRIDES, head, terms, dims, C, D), total, SPLITS)
+            along += g * tiles.load_dense(logits, head, rows, terms, N, C)
+        norm = tl.load(norms + head * N + rows, mask=rows < N, other=1.0)
+        radial = tl.where(norm > NORM_FLOOR, tl.sum(along, 1) / norm, 0.0)  # A clamped norm is a constant.
+        x = tiles.load(feats, FEAT_STRIDES, head, rows, dims, N, D).to(tl.float32)
+        tiles.store(feats_parts, part, rows, dims, N, D, (total - x * radial[:, None]) * (1 / norm)[:, None])
     else:
-        _feats_grad(
-            program - prototype_programs, grad, grad_strides, feats, feat_strides, prototypes, prototype_strides,
-            logits, norms, feats_grad, N, C, D, PRECISION, TALL, WIDE, DEEP,
-        )  # fmt: skip
+        part, tile = tiles.split(tl.program_id(0) - feats_programs, tl.cdiv(C, TALL) * tl.cdiv(D, WIDE))
+        head, own_part = tiles.split(part, tl.cdiv(N, ROWS))
+        classes, dims = tiles.place(tile, D, TALL, WIDE)
+        for start in range(0, ROWS, DEEP):
+            terms = tiles.span(own_part * ROWS + start, DEEP)
+            inverse = 1 / tl.load(norms + head * N + terms, mask=terms < N, other=1.0)
+            scaled = tiles.load(grad, GRAD_STRIDES, head, terms, classes, N, C) * inverse[:, None]
+            total = tiles.dot(tl.trans(scaled), tiles.load(feats, FEAT_STRIDES, head, terms, dims, N, D), total, SPLITS)
+        tiles.store(prototypes_parts, part, classes, dims, C, D, total)
 
 
-class Candidate(NamedTuple):
-    programs: int
+class Tiling(NamedTuple):
+    rows_in_a_part: int
     tall: int
     wide: int
     deep: int
 
 
-@cache
-def candidates(heads: int, n: int, c: int, d: int, tall: int, is_forward: bool) -> tuple[Candidate, ...]:
-    """The widest tile that fills the card comes first, or else the narrowest."""
-    found = []
-    for wide, deep in (64, 32), (32, 32), (16, 64):
-        logit_tiles = cdiv(n, tall) * cdiv(c, wide)
-        grad_tiles = cdiv(d, tall) * cdiv(c, wide) + cdiv(n, tall) * cdiv(d, wide)
-        found.append(Candidate(heads * (logit_tiles if is_forward else grad_tiles), tall, wide, deep))
-    return tuple(sorted(found, key=lambda each: -min(each.programs, MULTIPROCESSORS)))
-
-
-def _launch_forward(how: Candidate, feats: Tensor, prototypes: Tensor, logits: Tensor, norms: Tensor) -> None:
-    (n, d), c = feats.shape[-2:], prototypes.shape[-2]
-    launch(
-        _forward_kernel, how.programs, *matrices(feats), *matrices(prototypes), logits, norms, n, c, d,
-        dot_precision(feats), how.tall, how.wide, how.deep, num_warps=4, num_stages=3,
-    )  # fmt: skip
-
-
-def _launch_backward(
-    how: Candidate, grad: Tensor, feats: Tensor, prototypes: Tensor, logits: Tensor, norms: Tensor, *grads: Tensor
-) -> None:
-    (n, d), c = feats.shape[-2:], prototypes.shape[-2]
-    prototype_programs = norms.numel() // n * cdiv(d, how.tall) * cdiv(c, how.wide)
-    launch(
-        _backward_kernel, how.programs, *matrices(grad), *matrices(feats), *matrices(prototypes), logits, norms, *grads,
-        prototype_programs, n, c, d, dot_precision(feats), how.tall, how.wide, how.deep, num_warps=4, num_stages=2,
-    )  # fmt: skip
-
-
-def _candidates_for(feats: Tensor, prototypes: Tensor, is_forward: bool) -> tuple[Candidate, ...]:
-    n, d = feats.shape[-2:]
-    return candidates(feats.numel() // (n * d), n, prototypes.shape[-2], d, tile_height(feats), is_forward)
+def _plan(feats: Tensor, prototypes: Tensor) -> tuple[Tiling, int, int, int, int]:
+    """The tiling, and the numbers of heads, rows, classes and features."""
+    (n, d), tall = feats.shape[-2:], tile_height(feats)
+    shape = feats.numel() // (n * d), n, prototypes.shape[-2], d
+    candidates = Tiling(128, tall, 64, 32), Tiling(256, tall, 2 * tall, 32), Tiling(128, tall, 32, 32)
+    return choose("cosine_logits", shape, candidates, feats), *shape
 
 
 def _forward_outputs(feats: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,7 +105,12 @@ def _forward_outputs(feats: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]
 def _forward(feats: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
     """The logits [..., N, C] and the features' clamped norms [..., N]."""
     logits, norms = _forward_outputs(feats, prototypes)
-    run_fastest(_launch_forward, _candidates_for(feats, prototypes, is_forward=True), feats, prototypes, logits, norms)
+    how, heads, n, c, d = _plan(feats, prototypes)
+    wide = block(c, how.wide)
+    launch(
+        _forward_kernel, heads * cdiv(n, how.tall) * cdiv(c, wide), *matrices(feats), *matrices(prototypes),
+        logits, norms, n, c, d, splits(feats), how.tall, wide, how.deep,
+    )  # fmt: skip
     return logits, norms
 
 
@@ -172,10 +119,24 @@ def _backward_outputs(grad: Tensor, feats: Tensor, prototypes: Tensor, *_: Tenso
 
 
 def _backward(grad: Tensor, feats: Tensor, prototypes: Tensor, logits: Tensor, norms: Tensor) -> tuple[Tensor, Tensor]:
-    feats_grad, prototypes_grad = _backward_outputs(grad, feats, prototypes)
-    choices = _candidates_for(feats, prototypes, is_forward=False)
-    run_fastest(_launch_backward, choices, grad, feats, prototypes, logits, norms, feats_grad, prototypes_grad)
-    return feats_grad, prototypes_grad
+    how, heads, n, c, d = _plan(feats, prototypes)
+
+    def in_parts(like: Tensor, terms: int, least: int) -> tuple[int, int, Tensor]:
+        """For the gradient of `like`: the terms in a part, the programs, and the parts."""
+        tile_count = heads * cdiv(like.shape[-2], how.tall) * cdiv(d, how.wide)
+        length = chunk(terms, how.deep, min(cdiv(terms, least), _ENOUGH_PROGRAMS // tile_count))
+        count = cdiv(terms, length)
+        dtype = like.dtype if count == 1 else grad.dtype
+        return length, count * tile_count, buffer(grad, heads, count, *like.shape[-2:], dtype=dtype)
+
+    classes, feats_programs, feats_parts = in_parts(feats, c, _CLASSES_IN_A_PART)
+    rows, prototypes_programs, prototypes_parts = in_parts(prototypes, n, how.rows_in_a_part)
+    launch(
+        _backward_kernel, feats_programs + prototypes_programs, *matrices(grad), *matrices(feats),
+        *matrices(prototypes), logits, norms, feats_parts, prototypes_parts, feats_programs, n, c, d, rows, classes,
+        splits(feats), how.tall, how.wide, how.deep,
+    )  # fmt: skip
+    return summed(feats_parts, feats), summed(prototypes_parts, prototypes)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:

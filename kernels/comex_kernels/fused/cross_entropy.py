@@ -4,7 +4,6 @@
 rows, for one head and one view, and neither the table nor the dense targets are ever stored.
 """
 
-from functools import cache, partial
 from typing import Any, NamedTuple
 
 import triton
@@ -14,7 +13,7 @@ from torch import Tensor
 from comex_kernels.fused import tiles
 from comex_kernels.fused.custom_ops import register, register_differentiable
 from comex_kernels.fused.launch import block, buffer, cdiv, launch
-from comex_kernels.fused.tuning import run_fastest
+from comex_kernels.fused.tile_table import choose
 
 
 @triton.jit
@@ -46,36 +45,53 @@ def _logits(
     head: int, view: int, rows: tl.tensor, cols: tl.tensor, N: tl.constexpr, W: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     novel_rows, novel_cols = rows - (N - novel_shape[0]), cols - (W - novel_shape[1])
-    top_left = _load_corner(base, base_strides, base_shape, head, view, rows, cols)
-    return top_left + _load_corner(novel, novel_strides, novel_shape, head, view, novel_rows, novel_cols)
+    tile = _load_corner(novel, novel_strides, novel_shape, head, view, novel_rows, novel_cols)
+    if base is not None:
+        tile += _load_corner(base, base_strides, base_shape, head, view, rows, cols)
+    return tile
 
 
 @triton.jit
-def _other_targets(
-    label: tl.tensor, targets: tl.tensor, strides: tl.tuple, shape: tl.tuple, head: int, view: int,
-    rows: tl.tensor, cols: tl.tensor, N: tl.constexpr, W: tl.constexpr, T: tl.constexpr,
+def _label(labels: tl.tensor, stride: int, rows: tl.tensor, base_rows: int) -> tl.tensor:
+    """-1 in a novel row."""
+    label = tl.full(rows.shape, -1, tl.int32)
+    if labels is not None:
+        label = tl.load(labels + rows * stride, mask=rows < base_rows, other=-1)
+    return label
+
+
+@triton.jit
+def _wanted(
+    label: tl.tensor, targets: tl.tensor, strides: tl.tuple, shape: tl.tuple, head: int, view: int, rows: tl.tensor,
+    cols: tl.tensor, N: tl.constexpr, W: tl.constexpr, T: tl.constexpr, SWAPS: tl.constexpr, SMOOTHING: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A tile of the dense targets, summed over the views other than `view`."""
+    """A tile of the dense targets, summed over those that `view` predicts."""
     total = tl.zeros([rows.shape[0], cols.shape[0]], tl.float32)
     for other in range(T):
         soft = _load_corner(targets, strides, shape, head, other, rows - (N - shape[0]), cols - (W - shape[1]))
-        total += tl.where(other != view, tl.where(cols[None, :] == label[:, None], 1.0, soft), 0.0)
+        own = tl.where(cols[None, :] == label[:, None], 1.0, soft)
+        if SMOOTHING:
+            is_base, is_known = (rows < N - shape[0])[:, None], (cols < W - shape[1])[None, :]
+            share = SMOOTHING / tl.where(is_known, W - shape[1], shape[1])
+            own = own * (1 - SMOOTHING) + tl.where((is_base == is_known) & (cols < W)[None, :], share, 0.0)
+        total += tl.where(other != view, own, 0.0) if SWAPS else own
     return total
 
 
 @triton.jit
 def _forward_kernel(
-    base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,
     novel: tl.tensor, novel_strides: tl.tuple, novel_shape: tl.tuple,
+    base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,
     targets: tl.tensor, target_strides: tl.tuple, target_shape: tl.tuple, labels: tl.tensor, label_stride: int,
     losses: tl.tensor, log_sums: tl.tensor, masses: tl.tensor, scale: float, pair_weight: float,
-    V: tl.constexpr, T: tl.constexpr, N: tl.constexpr, W: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_W: tl.constexpr,
+    V: tl.constexpr, T: tl.constexpr, N: tl.constexpr, W: tl.constexpr, SWAPS: tl.constexpr, SMOOTHING: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_W: tl.constexpr,
 ) -> None:  # fmt: skip
     table, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
     head, view = table // V, table % V
     rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
     is_base = rows < N - target_shape[0]
-    label = tl.load(labels + rows * label_stride, mask=is_base, other=-1)
+    label = _label(labels, label_stride, rows, N - target_shape[0])
 
     peak = tl.full([BLOCK_N], -float("inf"), tl.float32)
     total = tl.zeros([BLOCK_N], tl.float32)
@@ -86,7 +102,9 @@ def _forward_kernel(
         logits = scale * _logits(
             base, base_strides, base_shape, novel, novel_strides, novel_shape, head, view, rows, cols, N, W
         )
-        wanted = _other_targets(label, targets, target_strides, target_shape, head, view, rows, cols, N, W, T)
+        wanted = _wanted(
+            label, targets, target_strides, target_shape, head, view, rows, cols, N, W, T, SWAPS, SMOOTHING
+        )
         peak, total = tiles.extend_log_sum(peak, total, tl.where(cols[None, :] < W, logits, -float("inf")), 1)
         mass += tl.sum(wanted, 1)
         matched += tl.sum(wanted * tl.where(wanted == 0, 0.0, logits), 1)  # 0 times a masked logit would be NaN.
@@ -103,21 +121,22 @@ def _forward_kernel(
 # A row's loss in view v is c (m_v lse(z_v) - w_v . z_v), where z = scale * logits, c is the pair's weight, w_v is the
 # sum of the other views' targets, and m_v is the sum of w_v. With g_v as that loss's gradient,
 #     d logits_v  = g_v c scale (m_v softmax(z_v) - w_v)
-#     d targets_u = the sum, over the views v other than u, of g_v c (lse(z_v) - z_v)
+#     d targets_u = the sum, over the views v other than u, of g_v c (lse(z_v) - z_v) (1 - smoothing)
 @triton.jit
 def _backward_kernel(
-    base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,
     novel: tl.tensor, novel_strides: tl.tuple, novel_shape: tl.tuple,
+    base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,
     targets: tl.tensor, target_strides: tl.tuple, target_shape: tl.tuple, labels: tl.tensor, label_stride: int,
     grad: tl.tensor, grad_strides: tl.tuple, log_sums: tl.tensor, masses: tl.tensor,
     base_grads: tl.tensor, novel_grad: tl.tensor, targets_grad: tl.tensor, scale: float, pair_weight: float,
-    V: tl.constexpr, T: tl.constexpr, N: tl.constexpr, W: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_W: tl.constexpr,
+    V: tl.constexpr, T: tl.constexpr, N: tl.constexpr, W: tl.constexpr, SWAPS: tl.constexpr, SMOOTHING: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_W: tl.constexpr,
 ) -> None:  # fmt: skip
     """Gradients of this view's logits and of this view's targets. The base logits get one for each head."""
     table, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
     head, view = table // V, table % V
     rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
-    label = tl.load(labels + rows * label_stride, mask=rows < N - target_shape[0], other=-1)
+    label = _label(labels, label_stride, rows, N - target_shape[0])
     row_grads = grad + head * grad_strides[0] + rows * grad_strides[2]
     g = tl.load(row_grads + view * grad_strides[1], mask=rows < N, other=0.0) * (pair_weight * scale)
     log_sum = tl.load(log_sums + table * N + rows, mask=rows < N, other=0.0)
@@ -128,13 +147,16 @@ def _backward_kernel(
         logits = scale * _logits(
             base, base_strides, base_shape, novel, novel_strides, novel_shape, head, view, rows, cols, N, W
         )
-        wanted = _other_targets(label, targets, target_strides, target_shape, head, view, rows, cols, N, W, T)
+        wanted = _wanted(
+            label, targets, target_strides, target_shape, head, view, rows, cols, N, W, T, SWAPS, SMOOTHING
+        )
         probabilities = tl.exp(tl.where(cols[None, :] < W, logits - log_sum[:, None], -float("inf")))
         tile = g[:, None] * (mass[:, None] * probabilities - wanted)
-        _store_corner(base_grads, base_shape, table, rows, cols, tile)
+        if base is not None:
+            _store_corner(base_grads, base_shape, table, rows, cols, tile)
         _store_corner(novel_grad, novel_shape, table, rows - (N - novel_shape[0]), cols - (W - novel_shape[1]), tile)
 
-        if (view < T) & (start + BLOCK_W > W - target_shape[1]):
+        if SWAPS and (view < T) & (start + BLOCK_W > W - target_shape[1]):
             surprise = tl.zeros([BLOCK_N, BLOCK_W], tl.float32)
             for other in range(V):
                 predicts = (rows < N) & (other != view)
@@ -144,87 +166,80 @@ def _backward_kernel(
                     base, base_strides, base_shape, novel, novel_strides, novel_shape, head, other, rows, cols, N, W
                 )
                 cost = tl.where(other_logits == -float("inf"), 0.0, other_log_sum[:, None] - other_logits)
-                surprise += other_g[:, None] * cost
+                surprise += other_g[:, None] * cost * (1 - SMOOTHING)
             target_rows, target_cols = rows - (N - target_shape[0]), cols - (W - target_shape[1])
             _store_corner(targets_grad, target_shape, head * T + view, target_rows, target_cols, surprise)
 
 
-class Candidate(NamedTuple):
-    programs: int
-    block_n: int
-    block_w: int
+class Tiling(NamedTuple):
+    most_rows: int
+    most_cells: int
+    widest: int
     warps: int
 
 
-@cache
-def candidates(tables: int, rows: int, width: int) -> tuple[Candidate, ...]:
-    """The first two take a row of up to 1,024 classes in one tile, and the last takes many rows in narrow tiles."""
-    found = []
-    for most_rows, most_cells, widest, warps in (8, 1024, 1024, 4), (4, 2048, 1024, 8), (16, 1024, 64, 8):
-        block_w = block(width, widest)
-        block_n = block(rows, min(most_rows, most_cells // block_w), least=1)
-        found.append(Candidate(tables * cdiv(rows, block_n), block_n, block_w, warps))
-    return tuple(found)
+# The first two take a row of up to 1,024 classes in one tile, and the last takes many rows in narrow tiles.
+_CANDIDATES = Tiling(8, 1024, 1024, 4), Tiling(4, 2048, 1024, 8), Tiling(16, 1024, 64, 8)
 
 
 def _launch(
-    kernel: Any, how: Candidate, base: Tensor, novel: Tensor, labels: Tensor, targets: Tensor,
-    num_base_classes: int, temperature: float, *buffers: Any,
+    kernel: Any, novel: Tensor, base: Tensor | None, labels: Tensor | None, targets: Tensor, num_base_classes: int,
+    temperature: float, smoothing: float, *buffers: Any,
 ) -> None:  # fmt: skip
-    _, target_views, novel_rows, clusters = targets.shape
-    views = base.shape[0]
+    (heads, views, rows), swaps = _losses_shape(novel, labels, targets), targets.ndim == 4
+    targets = targets if swaps else targets.expand(heads, 1, -1, -1)
+    target_views, width = targets.shape[1], num_base_classes + targets.shape[3]
+    how = choose("swapped_cross_entropy", (heads * views, rows, width), _CANDIDATES, novel)
+    block_w = block(width, how.widest)
+    block_n = block(rows, min(how.most_rows, how.most_cells // block_w), least=1)
+    top_left = (None, (0,), (0,)) if base is None else (base, (0, *base.stride()), tuple(base.shape[1:]))
     launch(
-        kernel, how.programs,
-        base, (0, *base.stride()), tuple(base.shape[1:]), novel, novel.stride(), tuple(novel.shape[2:]),
-        targets, targets.stride(), (novel_rows, clusters), labels, labels.stride(0), *buffers,
-        1 / temperature, views / (target_views * (views - 1)), views, target_views,
-        labels.shape[0] + novel_rows, num_base_classes + clusters, how.block_n, how.block_w, num_warps=how.warps,
+        kernel, heads * views * cdiv(rows, block_n), novel, novel.stride(), tuple(novel.shape[2:]), *top_left,
+        targets, targets.stride(), tuple(targets.shape[2:]), labels, 0 if labels is None else labels.stride(0), *buffers,
+        1 / temperature, views / (target_views * (views - 1)) if swaps else 1.0, views, target_views, rows, width,
+        swaps, smoothing, block_n, block_w, num_warps=how.warps,
     )  # fmt: skip
 
 
-_launch_forward, _launch_backward = partial(_launch, _forward_kernel), partial(_launch, _backward_kernel)
-
-
-def _candidates_for(log_sums: Tensor, width: int) -> tuple[Candidate, ...]:
-    heads, views, rows = log_sums.shape
-    return candidates(heads * views, rows, width)
+def _losses_shape(novel: Tensor, labels: Tensor | None, targets: Tensor) -> tuple[int, int, int]:
+    return novel.shape[0], novel.shape[1], targets.shape[-2] + (0 if labels is None else labels.shape[0])
 
 
 def _forward_outputs(
-    base: Tensor, novel: Tensor, labels: Tensor, targets: Tensor, *_: Any
+    novel: Tensor, base: Tensor | None, labels: Tensor | None, targets: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    shape = *novel.shape[:2], labels.shape[0] + targets.shape[2]
-    return buffer(base, *shape), buffer(base, *shape), buffer(base, *shape)
+    shape = _losses_shape(novel, labels, targets)
+    return buffer(novel, *shape), buffer(novel, *shape), buffer(novel, *shape)
 
 
 def _forward(
-    base: Tensor, novel: Tensor, labels: Tensor, targets: Tensor, num_base_classes: int, temperature: float
-) -> tuple[Tensor, Tensor, Tensor]:
+    novel: Tensor, base: Tensor | None, labels: Tensor | None, targets: Tensor, num_base_classes: int,
+    temperature: float, smoothing: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Each row's loss, log-sum-exp and summed target, all [H, V, N]."""
-    outputs = _forward_outputs(base, novel, labels, targets)
-    choices = _candidates_for(outputs[1], num_base_classes + targets.shape[-1])
-    run_fastest(_launch_forward, choices, base, novel, labels, targets, num_base_classes, temperature, *outputs)
+    outputs = _forward_outputs(novel, base, labels, targets)
+    _launch(_forward_kernel, novel, base, labels, targets, num_base_classes, temperature, smoothing, *outputs)
     return outputs
 
 
 def _backward_outputs(
-    grad: Tensor, base: Tensor, novel: Tensor, labels: Tensor, targets: Tensor, *_: Any
+    grad: Tensor, novel: Tensor, base: Tensor | None, labels: Tensor | None, targets: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Those that nothing needs are empty."""
     return (
-        buffer(grad, novel.shape[0], *base.shape),
+        buffer(grad, 0) if base is None else buffer(grad, novel.shape[0], *base.shape),
         buffer(grad, *novel.shape, dtype=novel.dtype),
-        buffer(grad, *targets.shape, dtype=targets.dtype),
+        buffer(grad, *targets.shape, dtype=targets.dtype) if targets.ndim == 4 else buffer(grad, 0),
     )
 
 
 def _backward(
-    grad: Tensor, base: Tensor, novel: Tensor, labels: Tensor, targets: Tensor, log_sums: Tensor, masses: Tensor,
-    num_base_classes: int, temperature: float,
+    grad: Tensor, novel: Tensor, base: Tensor | None, labels: Tensor | None, targets: Tensor, log_sums: Tensor,
+    masses: Tensor, num_base_classes: int, temperature: float, smoothing: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    outputs = _backward_outputs(grad, base, novel, labels, targets)
-    buffers = grad, grad.stride(), log_sums, masses, *outputs
-    choices = _candidates_for(log_sums, num_base_classes + targets.shape[-1])
-    run_fastest(_launch_backward, choices, base, novel, labels, targets, num_base_classes, temperature, *buffers)
+    outputs = _backward_outputs(grad, novel, base, labels, targets)
+    buffers = grad, grad.stride(), log_sums, masses, *(own if own.numel() else None for own in outputs)
+    _launch(_backward_kernel, novel, base, labels, targets, num_base_classes, temperature, smoothing, *buffers)
     return outputs
 
 
@@ -237,7 +252,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     base_grads, novel_grad, targets_grad = backward(grad, *ctx.saved_tensors, *ctx.settings)
-    return base_grads.sum(0), novel_grad, None, targets_grad, None, None
+    base_grad = None if base_grads.ndim == 1 else base_grads[0] if len(base_grads) == 1 else base_grads.sum(0)
+    return novel_grad, base_grad, None, targets_grad if targets_grad.ndim == 4 else None, None, None, None
 
 
 forward = register_differentiable("swapped_cross_entropy", _forward, _forward_outputs, _save, _differentiate)

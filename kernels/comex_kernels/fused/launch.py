@@ -34,6 +34,18 @@ def block(size: int, most: int, least: int = 16) -> int:
     return max(least, min(most, 1 << (size - 1).bit_length()))
 
 
+def two_blocks(size: int, least: int) -> tuple[int, int]:
+    """The two powers of two whose sum covers `size` most closely, so that 150 takes 128 + 32 and not 256."""
+    left = max(least, block(size, 2**30) // 2)
+    return left, block(max(1, size - left), left, least)
+
+
+def chunk(length: int, step: int, wanted: int) -> int:
+    """The least multiple of `step` that cuts `length` into at most `wanted` chunks."""
+    wanted = min(wanted, 2) if INTERPRETED else wanted  # The interpreter runs one program after another.
+    return step * cdiv(cdiv(length, step), max(1, wanted))
+
+
 def architecture(tensor: Tensor) -> int:
     """The compute capability of the tensor's GPU, such as 90, or 0 where kernels are interpreted."""
     return 0 if INTERPRETED else _capability(tensor.device)
@@ -50,16 +62,13 @@ def tile_height(tensor: Tensor) -> int:
     return 64 if architecture(tensor) in (0, 90) else 32
 
 
-def dot_precision(tensor: Tensor) -> str:
-    """How `tiles.dot` multiplies float32 tiles, in an op on these features.
+def splits(tensor: Tensor) -> bool:
+    """Whether `tiles.dot` takes a float32 tile as two bfloat16 halves. Tensor cores have that type from sm_80 on.
 
-    Three TF32 products give float32's accuracy and still use tensor cores, which have no TF32 before sm_80. One would
-    not do even for half-precision inputs: the gradients subtract nearly equal terms. Where the features are bfloat16,
-    the other tiles are split into two bfloat16 halves, which keeps twice the features' bits at twice TF32's rate.
+    Three such products keep 16 bits, at twice TF32's rate. One would not do even for half-precision inputs, because
+    the gradients subtract nearly equal terms.
     """
-    if tensor.dtype == torch.bfloat16 and (INTERPRETED or architecture(tensor) >= 80):
-        return "bf16x3"
-    return "tf32x3" if architecture(tensor) >= 80 else "ieee"
+    return INTERPRETED or architecture(tensor) >= 80
 
 
 def matrices(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -71,3 +80,8 @@ def matrices(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 def buffer(like: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Contiguous, uninitialised memory for a kernel to fill."""
     return like.new_empty(shape, dtype=dtype)
+
+
+def summed(parts: Tensor, like: Tensor) -> Tensor:
+    """The programs' partial sums [B, parts, ...] as one tensor of this shape and type."""
+    return (parts if parts.shape[1] == 1 else parts.sum(1)).view(like.shape).to(like.dtype)

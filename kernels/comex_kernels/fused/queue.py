@@ -1,41 +1,48 @@
 """Queue aggregation's launchers. The [N, Q] similarities are never stored: the backward pass computes them again."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from comex_kernels.fused import queue_kernels as kernels
 from comex_kernels.fused.custom_ops import register, register_differentiable
-from comex_kernels.fused.launch import INTERPRETED, block, buffer, cdiv, dot_precision, launch, matrices, tile_height
-from comex_kernels.fused.tuning import MULTIPROCESSORS, run_fastest
+from comex_kernels.fused.launch import (
+    INTERPRETED, block, buffer, cdiv, chunk, launch, matrices, splits, summed, tile_height, two_blocks,
+)  # fmt: skip
+from comex_kernels.fused.tile_table import choose
+from comex_kernels.plain.heads import packed_widths
 
 
-class Candidate(NamedTuple):
+class Tiling(NamedTuple):
     programs: int
-    spans: int
-    span: int
-    """The number of slots in each span but the last."""
+    """How many it aims at. More take more spans, and so more parts to write and merge."""
     block_n: int
     block_q: int
+    deep: int
+    """The most features that a program holds."""
+    left: int
+    """The most clusters that it holds, besides 32 more."""
+    wide: int
+    """The most features whose gradient it sums."""
+    stages: int
 
 
-@cache
-def candidates(problems: int, n: int, q: int, block_n: int) -> tuple[Candidate, ...]:
-    """More spans give more programs, and more parts to write and merge."""
-    row_blocks, found = problems * cdiv(n, block_n), []
-    for wanted, most_slots in (MULTIPROCESSORS, 64), (MULTIPROCESSORS * 3 // 2, 32), (MULTIPROCESSORS // 2, 64):
-        span = min(q, max(16, cdiv(q, cdiv(wanted, row_blocks))))
-        block_q = block(span, most_slots if span <= most_slots else 32)  # A loop over tiles needs more registers.
-        if block_q < span < q:  # Rounding down loses no program, and leaves no tile half empty.
-            span -= span % block_q
-        found.append(Candidate(row_blocks * cdiv(q, span), cdiv(q, span), span, block_n, block_q))
-    return tuple(dict.fromkeys(found))
+def candidates(d: int, k: int, height: int) -> list[Tiling]:
+    """Only sm_90 has the shared memory to hold the paper's whole rows."""
+    holding = [Tiling(programs, 64, 32, 256, 128, 256, 2) for programs in (132, 660)]
+    streaming = [Tiling(programs, height, 32, 32, height, 2 * height, 2) for programs in (264, 1056)]
+    return holding + streaming if height == 64 and d <= 256 and k <= 160 else streaming
 
 
-def _candidates_for(feats: Tensor, queue_feats: Tensor) -> tuple[Candidate, ...]:
-    n, d = feats.shape[-2:]
-    return candidates(feats.numel() // (n * d), n, queue_feats.shape[-2], tile_height(feats))
+def _plan(feats: Tensor, queue: Tensor, k: int) -> tuple[Tiling, tuple[int, ...], int, list[Any]]:
+    """The tiling, the sizes, the number of spans, and the constants that both main kernels take."""
+    (n, d), q = feats.shape[-2:], queue.shape[-3]
+    shape = feats.numel() // (n * d), n, q, d, k
+    how = choose("queue_aggregate", shape, candidates(d, k, tile_height(feats)), feats)
+    span = chunk(q, how.block_q, how.programs // (shape[0] * cdiv(n, how.block_n)))
+    tiles = how.block_n, how.block_q, block(d, how.deep), *two_blocks(min(k, how.left + 32), 16)
+    return how, shape, cdiv(q, span), [n, q, d, k, *packed_widths(d, k), splits(feats), span, *tiles]
 
 
 def _row_blocks(log_sums: Tensor, k: int) -> tuple[int, int, int]:
@@ -45,59 +52,51 @@ def _row_blocks(log_sums: Tensor, k: int) -> tuple[int, int, int]:
     return log_sums.numel() // n * cdiv(n, block_n), block_n, block_k
 
 
-def _launch_forward(
-    how: Candidate, feats: Tensor, queue_feats: Tensor, queue_targets: Tensor, targets: Tensor | None,
-    ready: Tensor | None, out: Tensor, neighbours: Tensor, log_sums: Tensor,
-    temperature: float, alpha: float, sharp: float,
-) -> None:  # fmt: skip
-    (n, d), (q, k) = feats.shape[-2:], queue_targets.shape[-2:]
-    count = log_sums.numel() // n * how.spans
-    parts, part_sums = buffer(out, count, n, k), buffer(out, count, 2, n)
+def _packed_buffer(like: Tensor, d: int, k: int = 0) -> Tensor:
+    return buffer(like, *like.shape[:-1], 2, packed_widths(d, k)[1], dtype=torch.bfloat16)
+
+
+def _pack_output(keys: Tensor, values: Tensor | None) -> Tensor:
+    return _packed_buffer(keys, keys.shape[-1], 0 if values is None else values.shape[-1])
+
+
+def _pack(keys: Tensor, values: Tensor | None) -> Tensor:
+    packed, (n, d), k = _pack_output(keys, values), keys.shape[-2:], 0 if values is None else values.shape[-1]
+    block_n = 128 if INTERPRETED else 8
     launch(
-        kernels.attend_kernel, how.programs, *matrices(feats), *matrices(queue_feats), *matrices(queue_targets),
-        parts, part_sums, 1 / temperature, n, q, d, k, dot_precision(feats), how.span, how.block_n, how.block_q,
-        DEEP=32, WIDE=32, num_warps=4, num_stages=2,
+        kernels.pack_kernel, keys.numel() // (n * d) * cdiv(n, block_n) * cdiv(packed.shape[-1], 128), *matrices(keys),
+        *_if_given(values), packed, n, d, k, *packed_widths(d, k), block_n, 128,
     )  # fmt: skip
-    own = (None, (0, 0, 0)) if targets is None else matrices(targets)
-    programs, *tile = _row_blocks(log_sums, k)
-    launch(
-        kernels.merge_kernel, programs, parts, part_sums, *own, ready, out, neighbours, log_sums, alpha, 1 / sharp,
-        how.spans, n, k, *tile,
-    )  # fmt: skip
+    return packed
 
 
-def _launch_backward(
-    how: Candidate, grad: Tensor, feats: Tensor, queue_feats: Tensor, queue_targets: Tensor,
-    neighbours: Tensor, log_sums: Tensor, feats_grad: Tensor, temperature: float,
-) -> None:  # fmt: skip
-    (n, d), (q, k) = feats.shape[-2:], queue_targets.shape[-2:]
-    parts = buffer(grad, log_sums.numel() // n, how.spans, n, d)
-    launch(
-        kernels.feats_grad_kernel, how.programs, *matrices(grad), *matrices(feats), *matrices(queue_feats),
-        *matrices(queue_targets), neighbours, log_sums, parts, 1 / temperature, n, q, d, k, dot_precision(feats),
-        how.span, how.block_n, how.block_q, DEEP=32, WIDE=32, num_warps=4, num_stages=2,
-    )  # fmt: skip
-    launch(kernels.sum_parts_kernel, len(parts) * cdiv(n * d, 512), parts, feats_grad, how.spans, n * d, 512)
-
-
-def _forward_outputs(
-    feats: Tensor, queue_feats: Tensor, queue_targets: Tensor, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    rows, k = feats.shape[:-1], queue_targets.shape[-1]
+def _results(feats: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    rows = feats.shape[:-1]
     return buffer(feats, *rows, k), buffer(feats, *rows, k), buffer(feats, *rows)
 
 
+def _forward_outputs(feats: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return *_results(feats, rest[3]), _pack_output(feats, None)
+
+
 def _forward(
-    feats: Tensor, queue_feats: Tensor, queue_targets: Tensor, targets: Tensor | None, ready: Tensor | None,
+    feats: Tensor, queue: Tensor, targets: Tensor | None, ready: Tensor | None, k: int,
     temperature: float, alpha: float, sharp: float,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The result and the neighbours' targets [..., N, K], and the similarities' log-sum-exp [..., N]."""
-    outputs = _forward_outputs(feats, queue_feats, queue_targets)
-    run_fastest(
-        _launch_forward, _candidates_for(feats, queue_feats), feats, queue_feats, queue_targets, targets, ready,
-        *outputs, temperature, alpha, sharp,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The result and the neighbours' targets [..., N, K], the similarities' log-sum-exp, and the packed features."""
+    (out, neighbours, log_sums), packed = _results(feats, k), _pack(feats, None)
+    how, (count, n, *_), spans, constants = _plan(feats, queue, k)
+    parts, part_sums = buffer(out, count, spans, n, k), buffer(out, count, spans, 2, n)
+    launch(
+        kernels.attend_kernel, count * spans * cdiv(n, how.block_n) * cdiv(k, sum(constants[-2:])), packed,
+        queue.contiguous(), parts, part_sums, 1 / temperature, *constants, num_stages=how.stages,
     )  # fmt: skip
-    return outputs
+    programs, *tile = _row_blocks(log_sums, k)
+    launch(
+        kernels.merge_kernel, programs, parts, part_sums, *_if_given(targets), ready, out, neighbours, log_sums,
+        alpha, 1 / sharp, spans, n, k, *tile,
+    )  # fmt: skip
+    return out, neighbours, log_sums, packed
 
 
 def _backward_output(grad: Tensor, feats: Tensor, *_: Any) -> Tensor:
@@ -105,29 +104,31 @@ def _backward_output(grad: Tensor, feats: Tensor, *_: Any) -> Tensor:
 
 
 def _backward(
-    grad: Tensor, feats: Tensor, queue_feats: Tensor, queue_targets: Tensor, targets: Tensor | None,
-    ready: Tensor | None, out: Tensor, neighbours: Tensor, log_sums: Tensor,
-    temperature: float, alpha: float, sharp: float,
+    grad: Tensor, feats: Tensor, queue: Tensor, targets: Tensor | None, ready: Tensor | None, out: Tensor,
+    neighbours: Tensor, log_sums: Tensor, packed: Tensor, k: int, temperature: float, alpha: float, sharp: float,
 ) -> Tensor:  # fmt: skip
-    feats_grad = _backward_output(grad, feats)
-    if targets is not None:
-        neighbours_grad = buffer(out, *out.shape)
-        programs, *tile = _row_blocks(log_sums, out.shape[-1])
-        launch(
-            kernels.unsharpen_kernel, programs, *matrices(grad), *matrices(targets), ready, out, neighbours,
-            neighbours_grad, alpha, 1 / sharp, *out.shape[-2:], *tile,
-        )  # fmt: skip
-        grad = neighbours_grad
-    run_fastest(
-        _launch_backward, _candidates_for(feats, queue_feats), grad, feats, queue_feats, queue_targets,
-        neighbours, log_sums, feats_grad, temperature,
+    how, (count, n, _, d, _), spans, constants = _plan(feats, queue, k)
+    neighbours_grad, means = _packed_buffer(out, k), buffer(out, count, n)
+    programs, *tile = _row_blocks(log_sums, k)
+    launch(
+        kernels.unsharpen_kernel, programs, *matrices(grad), *_if_given(targets), ready, out, neighbours,
+        neighbours_grad, means, alpha, 1 / sharp, n, k, *tile,
     )  # fmt: skip
-    return feats_grad
+    parts, wide = buffer(out, count, spans, n, d), block(d, how.wide)
+    launch(
+        kernels.feats_grad_kernel, count * spans * cdiv(n, how.block_n) * cdiv(d, wide), packed, queue.contiguous(),
+        neighbours_grad, means, log_sums, parts, 1 / temperature, *constants, wide, num_stages=how.stages,
+    )  # fmt: skip
+    return summed(parts, feats)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output)
-    ctx.settings = inputs[5:]
+def _if_given(targets: Tensor | None) -> tuple[Tensor | None, tuple[int, ...]]:
+    return (None, (0, 0, 0)) if targets is None else matrices(targets)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.settings = inputs[4:]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
@@ -136,9 +137,11 @@ def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...
     return backward(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 7
 
 
+pack_queue = register("pack_queue", _pack, _pack_output)
 forward = register_differentiable("queue_aggregate", _forward, _forward_outputs, _save, _differentiate)
 backward = register("queue_aggregate_backward", _backward, _backward_output)
 
 
-def queue_aggregate(*args: Any) -> Tensor:
-    return forward(*args)[0]
+def queue_aggregate(feats: Tensor, keys: Tensor, values: Tensor, packed: Tensor | None, *rest: Any) -> Tensor:
+    queue = pack_queue(keys, values) if packed is None else packed
+    return forward(feats, queue, *rest[:2], values.shape[-1], *rest[2:])[0]

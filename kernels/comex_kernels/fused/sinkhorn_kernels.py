@@ -1,4 +1,4 @@
-"""Sinkhorn-Knopp's kernels. They work in the log domain, so no epsilon overflows.
+"""Sinkhorn-Knopp's kernels. Every exponential follows a shift, so no epsilon overflows.
 
 A problem that is spread over the device never stores its plan between iterations. It stores *sums*: for each row or
 column a peak and a total, whose log-sum-exp is `peak + log(total)`. The two stay apart, because a peak can be so large
@@ -16,36 +16,37 @@ from comex_kernels.fused import tiles
 
 @triton.jit
 def _logits(
-    logits: tl.tensor, strides: tl.tuple, problem: int, rows: tl.tensor, cols: tl.tensor,
+    logits: tl.tensor, STRIDES: tl.constexpr, problem: int, rows: tl.tensor, cols: tl.tensor,
     N: tl.constexpr, K: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A float32 tile, masked beyond the problem's edges."""
-    pointers = logits + problem * strides[0] + rows[:, None] * strides[1] + cols[None, :] * strides[2]
-    return tl.load(pointers, mask=(rows[:, None] < N) & (cols[None, :] < K), other=-float("inf")).to(tl.float32)
+    """A float32 tile, masked beyond the problem's edges. Here rows and columns already have the tile's axes."""
+    pointers = logits + problem * STRIDES[0] + rows * STRIDES[1] + cols * STRIDES[2]
+    return tl.load(pointers, mask=(rows < N) & (cols < K), other=-float("inf")).to(tl.float32)
 
 
 @triton.jit
-def _log(total: tl.tensor) -> tl.tensor:
-    """0 for a total of 0, so that a masked row or column stays masked."""
-    return tl.log(tl.where(total == 0, 1.0, total))
+def _nonzero(total: tl.tensor) -> tl.tensor:
+    """1 for a total of 0, so that a masked row or column stays masked."""
+    return tl.where(total == 0, 1.0, total)
 
 
 @triton.jit
-def _log_prior(prior: tl.tensor, strides: tl.tuple, problem: int, cols: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def _prior(prior: tl.tensor, problem: int, cols: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    """The weights and their logarithms."""
     if prior is None:
-        logs = tl.zeros([cols.shape[0]], tl.float32)
+        weights, logs = 1.0, 0.0
     else:
-        weights = tl.load(prior + problem * strides[0] + cols * strides[2], mask=cols < K, other=0.0).to(tl.float32)
-        logs = tl.where(weights == 0, -float("inf"), _log(weights))
-    return logs
+        weights = tl.load(prior + problem * K + cols, mask=cols < K, other=0.0)
+        logs = tl.where(weights == 0, -float("inf"), tl.log(_nonzero(weights)))
+    return weights, logs
 
 
 @triton.jit
 def _load_sums(sums: tl.tensor, index: int, places: tl.tensor, LENGTH: tl.constexpr) -> tl.tuple:
-    """The peaks as shifts, and the totals' logarithms."""
+    """The peaks as shifts, and the totals."""
     pointers = sums + 2 * index * LENGTH + places
     peak = tl.load(pointers, mask=places < LENGTH, other=0.0)
-    return tiles.as_shift(peak), _log(tl.load(pointers + LENGTH, mask=places < LENGTH, other=0.0))
+    return tiles.as_shift(peak), _nonzero(tl.load(pointers + LENGTH, mask=places < LENGTH, other=0.0))
 
 
 @triton.jit
@@ -58,142 +59,178 @@ def _store_sums(
 
 
 @triton.jit
-def _row_scaled(
-    tile: tl.tensor, first_sums: tl.tensor, row_sums: tl.tensor, problem: int, rows: tl.tensor, cols: tl.tensor,
-    scale: float, N: tl.constexpr, K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    col_max, _ = _load_sums(first_sums, problem, cols, K)
-    row_peak, row_log = _load_sums(row_sums, problem, rows, N)
-    return (tile - col_max[None, :]) * scale - row_peak[:, None] - row_log[:, None]
-
-
-@triton.jit
-def _column_scaled(
-    tile: tl.tensor, log_prior: tl.tensor, first_sums: tl.tensor, col_sums: tl.tensor, problem: int, cols: tl.tensor,
-    scale: float, K: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`col_sums` is None in the first iteration."""
-    col_max, col_log = _load_sums(first_sums, problem, cols, K)
+def _columns(first_sums: tl.tensor, col_sums: tl.tensor, problem: int, cols: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    """The columns' maxima, and the logarithms of their scores' last sums. `col_sums` is None at first."""
+    col_max, total = _load_sums(first_sums, problem, cols, K)
+    peak = 0.0
     if col_sums is not None:
-        col_peak, col_log = _load_sums(col_sums, problem, cols, K)
-        col_log += col_peak
-    return _add_term(tile, col_max, scale, log_prior - col_log)
+        peak, total = _load_sums(col_sums, problem, cols, K)
+    return col_max, tl.log(total) + peak
 
 
 @triton.jit
-def _add_term(tile: tl.tensor, col_max: tl.tensor, scale: float, col_term: tl.tensor) -> tl.tensor:
-    """The rows' sums and the plan must round this alike, so the compiler is left no choice about fusing it."""
-    return tl.fma(tile - col_max[None, :], scale, col_term[None, :])
+def _scores(tile: tl.tensor, col_max: tl.tensor, scale: float, term: tl.tensor) -> tl.tensor:
+    """With a term added. Sums and the plan must round this alike, so the compiler has no choice about fusing it."""
+    return tl.fma(tile - col_max, scale, term)
 
 
 @triton.jit
-def _with_columns_scaled(logs: tl.tensor, scale: float, log_prior: tl.tensor) -> tl.tensor:
-    logs = (logs - tiles.as_shift(tl.max(logs, 0))[None, :]) * scale
-    return logs + (log_prior - _log(tl.sum(tl.exp(logs), 0)))[None, :]
+def _shifted(
+    tile: tl.tensor, row_logs: tl.tensor, log_prior: tl.tensor, scale: float, IS_FRESH: tl.constexpr
+) -> tl.tuple:
+    """The logarithms of the plan so far, with a maximum of `log_prior` in each column, and what that took from it."""
+    col_max = tiles.as_shift(tl.max(tile, 0, keep_dims=True))
+    logs, peak = _scores(tile, col_max, scale, row_logs), 0.0
+    if not IS_FRESH:
+        peak = tiles.as_shift(tl.max(logs, 0, keep_dims=True))
+    return logs - peak + log_prior, col_max * scale + peak
+
+
+@triton.jit
+def _iterate(
+    left: tl.tensor, right: tl.tensor, left_prior: tl.tuple, right_prior: tl.tuple, row_logs: tl.tensor, scale: float,
+    SHARE: tl.constexpr, IS_FRESH: tl.constexpr, ITERS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The plan's two tiles, their columns' log scales, and the rows' new ones.
+
+    After a shift of the columns and one of the rows, each holds a 1. A few iterations then need only to multiply.
+    Columns that sum to their `SHARE` of the rows keep the scales from drifting, which would cost them their digits.
+    """
+    left, left_shift = _shifted(left, row_logs, left_prior[1], scale, IS_FRESH)
+    right, right_shift = _shifted(right, row_logs, right_prior[1], scale, IS_FRESH)
+    peak = tiles.as_shift(tl.maximum(tl.max(left, 1), tl.max(right, 1)))[:, None]
+    left, right, u = tl.exp(left - peak), tl.exp(right - peak), tl.exp(peak)
+    for _ in tl.static_range(ITERS):
+        left_v = SHARE * left_prior[0] / _nonzero(tl.sum(left * u, 0, keep_dims=True))
+        right_v = SHARE * right_prior[0] / _nonzero(tl.sum(right * u, 0, keep_dims=True))
+        u = 1 / _nonzero(tl.sum(left * left_v, 1) + tl.sum(right * right_v, 1))[:, None]
+    left_scales, right_scales = tl.log(_nonzero(left_v)) - left_shift, tl.log(_nonzero(right_v)) - right_shift
+    return left * left_v * u, right * right_v * u, left_scales, right_scales, row_logs + tl.log(u) - peak
 
 
 @triton.jit
 def resident_kernel(
-    logits: tl.tensor, strides: tl.tuple, prior: tl.tensor, prior_strides: tl.tuple, out: tl.tensor, scale: float,
-    N: tl.constexpr, K: tl.constexpr, ITERS: tl.constexpr, RIGHT_K: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    logits: tl.tensor, STRIDES: tl.constexpr, prior: tl.tensor, first_sums: tl.tensor, out: tl.tensor,
+    scales: tl.tensor, scale: float, N: tl.constexpr, K: tl.constexpr, ITERS: tl.constexpr, GROUP: tl.constexpr,
+    BLOCK_N: tl.constexpr, LEFT: tl.constexpr, RIGHT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program reads a problem once, keeps it in registers through every iteration, and writes it once.
-
-    It holds two tiles side by side, so that 150 clusters take the registers of 128 + 32 and not those of 256.
-    """
-    problem = tl.program_id(0).to(tl.int64)
-    rows, left_cols, right_cols = tiles.span(0, BLOCK_N), tiles.span(0, BLOCK_K), tiles.span(BLOCK_K, RIGHT_K)
-    left = _logits(logits, strides, problem, rows, left_cols, N, K)
-    right = _logits(logits, strides, problem, rows, right_cols, N, K)
-    left_prior = _log_prior(prior, prior_strides, problem, left_cols, K)
-    right_prior = _log_prior(prior, prior_strides, problem, right_cols, K)
-    for iteration in range(ITERS):
-        factor = tl.where(iteration == 0, scale, 1.0)
-        left, right = _with_columns_scaled(left, factor, left_prior), _with_columns_scaled(right, factor, right_prior)
+    """One program holds a whole problem, as two tiles side by side. Each `GROUP` of iterations has one exponential."""
+    problem, rows = tl.program_id(0).to(tl.int64), tiles.span(0, BLOCK_N)[:, None]
+    left_cols, right_cols = tiles.span(0, LEFT)[None, :], tiles.span(LEFT, RIGHT)[None, :]
+    left_prior, right_prior = _prior(prior, problem, left_cols, K), _prior(prior, problem, right_cols, K)
+    row_logs = tl.zeros([BLOCK_N, 1], tl.float32)
+    if first_sums is not None:
+        left = _logits(logits, STRIDES, problem, rows, left_cols, N, K)
+        right = _logits(logits, STRIDES, problem, rows, right_cols, N, K)
+        left = _scores(left, _load_sums(first_sums, problem, left_cols, K)[0], scale, left_prior[1])
+        right = _scores(right, _load_sums(first_sums, problem, right_cols, K)[0], scale, right_prior[1])
         peak = tiles.as_shift(tl.maximum(tl.max(left, 1), tl.max(right, 1)))[:, None]
-        left, right = left - peak, right - peak
-        log_total = _log(tl.sum(tl.exp(left), 1) + tl.sum(tl.exp(right), 1))[:, None]
-        left, right = left - log_total, right - log_total
-    tiles.store(out, problem, rows, left_cols, N, K, tl.exp(left))
-    tiles.store(out, problem, rows, right_cols, N, K, tl.exp(right))
+        row_logs -= peak + tl.log(_nonzero(tl.sum(tl.exp(left - peak), 1) + tl.sum(tl.exp(right - peak), 1)))[:, None]
+    for _ in range((ITERS - 1) // GROUP):  # Reading the logits again from the cache spares their registers.
+        left = _logits(logits, STRIDES, problem, rows, left_cols, N, K)
+        right = _logits(logits, STRIDES, problem, rows, right_cols, N, K)
+        row_logs = _iterate(left, right, left_prior, right_prior, row_logs, scale, N / K, False, GROUP)[4]
+
+    left = _logits(logits, STRIDES, problem, rows, left_cols, N, K)
+    right = _logits(logits, STRIDES, problem, rows, right_cols, N, K)
+    is_fresh: tl.constexpr = first_sums is None and ITERS <= GROUP
+    last = _iterate(left, right, left_prior, right_prior, row_logs, scale, N / K, is_fresh, (ITERS - 1) % GROUP + 1)
+    tl.store(out + (problem * N + rows) * K + left_cols, last[0], mask=(rows < N) & (left_cols < K))
+    tl.store(out + (problem * N + rows) * K + right_cols, last[1], mask=(rows < N) & (right_cols < K))
+    if scales is not None:
+        tl.store(scales + problem * K + left_cols, last[2], mask=left_cols < K)
+        tl.store(scales + problem * K + right_cols, last[3], mask=right_cols < K)
 
 
 @triton.jit
-def columns_kernel(
-    logits: tl.tensor, strides: tl.tuple, first_sums: tl.tensor, row_sums: tl.tensor, out: tl.tensor, scale: float,
-    N: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+def down_kernel(
+    logits: tl.tensor, STRIDES: tl.constexpr, prior: tl.tensor, first_sums: tl.tensor, col_sums: tl.tensor,
+    row_sums: tl.tensor, out: tl.tensor, scales: tl.tensor, scale: float, level: float, STAGE: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr, BLOCK_N: tl.constexpr, PARTS: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sum one block of columns over one chunk of rows. `row_sums` is None in the first iteration."""
-    index, col_block = tiles.split(tl.program_id(0), tl.cdiv(K, BLOCK_K))
+    """Scale a chunk of rows, and sum a block of their columns or write its plan. `STAGE` is first, later or plan.
+
+    Without `row_sums` a tile holds whole rows, so one read does it all. It is [PARTS, BLOCK_N, LANES], which gives each
+    warp rows of its own. Once the columns have been scaled, no sum of theirs can underflow, so later ones need no peak.
+    """
+    index, col_block = tiles.split(tl.program_id(0), tl.cdiv(K, PARTS * LANES))
     problem, chunk = tiles.split(index, tl.cdiv(N, CHUNK))
-    cols = tiles.span(col_block * BLOCK_K, BLOCK_K)
-    peak = tl.full([BLOCK_K], -float("inf"), tl.float32)
-    total = tl.zeros([BLOCK_K], tl.float32)
+    cols = tiles.span(col_block * PARTS, PARTS)[:, None, None] * LANES + tl.arange(0, LANES)[None, None, :]
+    peak_scale = scale
+    if first_sums is not None:
+        col_max, col_log = _columns(first_sums, col_sums, problem, cols, K)
+        term, peak_scale = _prior(prior, problem, cols, K)[1] + level - col_log, 1.0
+    peaks = tl.full([PARTS, BLOCK_N, LANES], -float("inf"), tl.float32)
+    totals = tl.zeros([PARTS, BLOCK_N, LANES], tl.float32)
     for start in range(0, CHUNK, BLOCK_N):
-        rows = tiles.span(chunk * CHUNK + start, BLOCK_N)
-        tile = _logits(logits, strides, problem, rows, cols, N, K)
-        if row_sums is None:
-            new_peak = tl.maximum(peak, tl.max(tile, 0))
-            shift = tiles.as_shift(new_peak)
-            total = total * tl.exp((peak - shift) * scale) + tl.sum(tl.exp((tile - shift[None, :]) * scale), 0)
-            peak = new_peak
+        rows = tiles.span(chunk * CHUNK + start, BLOCK_N)[None, :, None]
+        tile = _logits(logits, STRIDES, problem, rows, cols, N, K)
+        if first_sums is not None:
+            tile = _scores(tile, col_max, scale, term)
+            if row_sums is None:
+                row_peak = tiles.as_shift(tl.max(tl.max(tile, 0), 1))[None, :, None]
+                row_total = _nonzero(tl.sum(tl.sum(tl.exp(tile - row_peak), 0), 1))[None, :, None]
+            else:
+                row_peak, row_total = _load_sums(row_sums, problem, rows, N)
+            plan = tl.exp(tile - row_peak) * (1 / row_total)
+            tile = tile - row_peak - tl.log(row_total)
+        if STAGE == "plan":
+            tl.store(out + (problem * N + rows) * K + cols, plan, mask=(rows < N) & (cols < K))
+        elif STAGE == "later":
+            totals += plan
         else:
-            tile = _row_scaled(tile, first_sums, row_sums, problem, rows, cols, scale, N, K)
-            peak, total = tiles.extend_log_sum(peak, total, tile, 0)
-    _store_sums(out, index, cols, K, peak, total)
+            shift = tiles.as_shift(tl.maximum(peaks, tile))
+            totals = totals * tl.exp((peaks - shift) * peak_scale) + tl.exp((tile - shift) * peak_scale)
+            peaks = tl.maximum(peaks, tile)
+
+    if STAGE != "plan":
+        peak = 0.0
+        if STAGE == "first":
+            peak = tl.max(peaks, 1, keep_dims=True)
+            totals *= tl.exp((peaks - tiles.as_shift(peak)) * peak_scale)
+        if first_sums is not None:
+            peak -= tiles.as_shift(term)
+        _store_sums(out, index, cols, K, peak, tl.sum(totals, 1, keep_dims=True))
+    elif scales is not None:
+        tl.store(scales + problem * K + cols, -col_max * scale - col_log, mask=(cols < K) & (chunk == 0))
 
 
 @triton.jit
-def rows_kernel(
-    logits: tl.tensor, strides: tl.tuple, prior: tl.tensor, prior_strides: tl.tuple,
-    first_sums: tl.tensor, col_sums: tl.tensor, out: tl.tensor, scale: float,
+def across_kernel(
+    logits: tl.tensor, STRIDES: tl.constexpr, prior: tl.tensor, first_sums: tl.tensor, col_sums: tl.tensor,
+    row_sums: tl.tensor, out: tl.tensor, scale: float, level: float, SUMS_COLUMNS: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sum one block of rows over one chunk of columns."""
+    """Scale a chunk of columns, and sum a block of their rows.
+
+    With `SUMS_COLUMNS` a tile holds whole columns, whose new sums it finds first, so one read does a whole iteration.
+    """
     index, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
     problem, chunk = tiles.split(index, tl.cdiv(K, CHUNK))
     rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
     peak = tl.full([BLOCK_N], -float("inf"), tl.float32)
     total = tl.zeros([BLOCK_N], tl.float32)
     for start in range(0, CHUNK, BLOCK_K):
-        cols = tiles.span(chunk * CHUNK + start, BLOCK_K)
-        tile = _logits(logits, strides, problem, rows, cols, N, K)
-        log_prior = _log_prior(prior, prior_strides, problem, cols, K)
-        tile = _column_scaled(tile, log_prior, first_sums, col_sums, problem, cols, scale, K)
-        peak, total = tiles.extend_log_sum(peak, total, tile, 1)
-    _store_sums(out, index, rows, N, peak, total)
-
-
-@triton.jit
-def strips_kernel(
-    logits: tl.tensor, strides: tl.tuple, prior: tl.tensor, prior_strides: tl.tuple,
-    first_sums: tl.tensor, col_sums: tl.tensor, row_sums: tl.tensor, out: tl.tensor, scale: float,
-    N: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
-    """A whole iteration on one chunk of columns. A tile holds every row, so one read gives both kinds of sums."""
-    index = tl.program_id(0).to(tl.int64)
-    problem, chunk = tiles.split(index, tl.cdiv(K, CHUNK))
-    rows = tiles.span(0, BLOCK_N)
-    peak = tl.full([BLOCK_N], -float("inf"), tl.float32)
-    total = tl.zeros([BLOCK_N], tl.float32)
-    for start in range(0, CHUNK, BLOCK_K):
-        cols = tiles.span(chunk * CHUNK + start, BLOCK_K)
-        tile = _logits(logits, strides, problem, rows, cols, N, K)
-        if row_sums is None:
-            col_peak = tl.max(tile, 0)
+        cols = tiles.span(chunk * CHUNK + start, BLOCK_K)[None, :]
+        tile = _logits(logits, STRIDES, problem, rows[:, None], cols, N, K)
+        if not SUMS_COLUMNS:
+            col_max, col_log = _columns(first_sums, col_sums, problem, cols, K)
+        elif row_sums is None:
+            col_peak = tl.max(tile, 0, keep_dims=True)
             col_max = tiles.as_shift(col_peak)
-            col_total = tl.sum(tl.exp((tile - col_max[None, :]) * scale), 0)
+            col_total = tl.sum(tl.exp((tile - col_max) * scale), 0, keep_dims=True)
             _store_sums(first_sums, problem, cols, K, col_peak, col_total)
-            col_log = _log(col_total)
+            col_log = tl.log(_nonzero(col_total))
         else:
-            col_max, _ = _load_sums(first_sums, problem, cols, K)
-            scaled = _row_scaled(tile, first_sums, row_sums, problem, rows, cols, scale, N, K)
-            col_peak = tiles.as_shift(tl.max(scaled, 0))
-            col_total = tl.sum(tl.exp(scaled - col_peak[None, :]), 0)
+            col_max = _load_sums(first_sums, problem, cols, K)[0]
+            row_peak, row_total = _load_sums(row_sums, problem, rows[:, None], N)
+            logs = _scores(tile, col_max, scale, -row_peak) - tl.log(row_total)
+            col_peak = tiles.as_shift(tl.max(logs, 0, keep_dims=True))
+            col_total = tl.sum(tl.exp(logs - col_peak), 0, keep_dims=True)
             _store_sums(col_sums, problem, cols, K, col_peak, col_total)
-            col_log = _log(col_total) + col_peak
-        tile = _add_term(tile, col_max, scale, _log_prior(prior, prior_strides, problem, cols, K) - col_log)
+            col_log = tl.log(_nonzero(col_total)) + col_peak
+        tile = _scores(tile, col_max, scale, _prior(prior, problem, cols, K)[1] + level - col_log)
         peak, total = tiles.extend_log_sum(peak, total, tile, 1)
     _store_sums(out, index, rows, N, peak, total)
 
@@ -212,19 +249,3 @@ def merge_kernel(
     peak = tl.max(peaks, 0)
     total = tl.sum(totals * tl.exp((peaks - tiles.as_shift(peak)[None, :]) * scale), 0)
     _store_sums(out, problem, places, LENGTH, peak, total)
-
-
-@triton.jit
-def plan_kernel(
-    logits: tl.tensor, strides: tl.tuple, prior: tl.tensor, prior_strides: tl.tuple,
-    first_sums: tl.tensor, col_sums: tl.tensor, row_sums: tl.tensor, out: tl.tensor, scale: float,
-    N: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-) -> None:  # fmt: skip
-    """Write one tile of the plan."""
-    problem, position = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N) * tl.cdiv(K, BLOCK_K))
-    rows, cols = tiles.place(position, K, BLOCK_N, BLOCK_K)
-    tile = _logits(logits, strides, problem, rows, cols, N, K)
-    log_prior = _log_prior(prior, prior_strides, problem, cols, K)
-    tile = _column_scaled(tile, log_prior, first_sums, col_sums, problem, cols, scale, K)
-    row_peak, row_log = _load_sums(row_sums, problem, rows, N)
-    tiles.store(out, problem, rows, cols, N, K, tl.exp(tile - row_peak[:, None] - row_log[:, None]))

@@ -1,13 +1,14 @@
-"""Sinkhorn-Knopp's three ways of covering a problem.
+"""Sinkhorn-Knopp's four ways of covering a problem.
 
-| Way      | For                            | Reads of the logits   |
-| resident | problems that fit in registers | 1                     |
-| strips   | up to 1,024 rows               | 1 an iteration, and 1 |
-| tiles    | anything, and several ranks    | 2 an iteration, and 1 |
+| Way      | For                            | In each iteration     |
+| resident | problems that fit in registers | nothing               |
+| rows     | up to 4,096 columns            | 1 read and 2 launches |
+| strips   | up to 1,024 rows, on one rank  | 1 read and 2 launches |
+| tiles    | anything                       | 2 reads, 4 launches   |
 """
 
-from functools import cache
-from typing import Any, Literal, NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,169 +16,154 @@ from torch.distributed import ProcessGroup, distributed_c10d
 
 from comex_kernels.fused import sinkhorn_kernels as kernels
 from comex_kernels.fused.custom_ops import register
-from comex_kernels.fused.launch import block, buffer, cdiv, launch, matrices
-from comex_kernels.fused.tuning import MULTIPROCESSORS, run_fastest
-from comex_kernels.plain.sinkhorn_knopp import merge_over_ranks
+from comex_kernels.fused.launch import block, buffer, cdiv, chunk, launch, matrices, two_blocks
+from comex_kernels.fused.tile_table import choose
+from comex_kernels.plain.sinkhorn_knopp import iterations_on_one_matrix, merge_over_ranks
 
-_RESIDENT_CELLS = 128 * 160
-_RESIDENT_SIDE = 512
-_STRIP_ROWS = 1024
-_MOST_CHUNKS = 512
+_RESIDENT_CELLS, _RESIDENT_SIDE = 128 * 160, 512
+_WIDEST_ROW, _TALLEST_STRIP = 4096, 1024
+_WARP_COLUMNS = 128
 
 
-class Candidate(NamedTuple):
-    way: Literal["resident", "strips", "tiles"]
+class Tiling(NamedTuple):
+    way: str
     programs: int
-    block_n: int
-    block_k: int
+    """How many it aims at."""
+    cells: int
     warps: int
-    row_chunk: int = 0
-    """How many rows one program sums for its columns."""
-    col_chunk: int = 0
 
 
-class Problems(NamedTuple):
-    """The leading arguments of most kernels."""
-
-    logits: Tensor
-    strides: tuple[int, ...]
-    prior: Tensor | None
-    prior_strides: tuple[int, ...]
-
-
-@cache
-def candidates(problems: int, n: int, k: int) -> tuple[Candidate, ...]:
-    all_rows, found = block(n, 2**30), []
-    left, right = _halves(k)
-    if all_rows * (left + right) <= _RESIDENT_CELLS and max(n, k) <= _RESIDENT_SIDE:
-        found.append(Candidate("resident", problems, all_rows, left, 8 if all_rows * left > 2048 else 4))
-    if n <= _STRIP_ROWS:
-        # As wide as still fills the card, but never narrower than one sector of memory.
-        block_k = block(max(1, problems * k // (2 * MULTIPROCESSORS)), min(8192 // all_rows, 256), least=8)
-        chunk = _chunk(k, block_k, problems)
-        warps = 8 if all_rows * block_k > 2048 else 4
-        found.append(Candidate("strips", problems * cdiv(k, chunk), all_rows, block_k, warps, col_chunk=chunk))
-    return *found, _tiled(problems, n, k, 32, 128), _tiled(problems, n, k, 16, 32)
+def candidates(n: int, k: int, has_ranks: bool) -> list[Tiling]:
+    found, cells = [], block(n, 2**30) * sum(two_blocks(k, 8))
+    if cells <= _RESIDENT_CELLS and max(n, k) <= _RESIDENT_SIDE and not has_ranks:
+        found.append(Tiling("resident", 0, 0, 8 if cells > 4096 else 4))
+    if n <= _TALLEST_STRIP and n < k and not has_ranks:
+        found.append(Tiling("strips", 528, 8192, 8))
+    if k <= _WIDEST_ROW:
+        found.append(Tiling("rows", 528, 2048, 4) if k <= 1024 else Tiling("rows", 528, 4096, 8))
+        found += [Tiling("rows", 264, 4096, 8)] * (n >= k)
+    return [*found, Tiling("tiles", 528, 4096, 4)]
 
 
-def _halves(k: int) -> tuple[int, int]:
-    """The two powers of two whose sum covers `k` most closely."""
-    left = max(8, block(k, 2**30) // 2)
-    return left, block(max(1, k - left), left, least=8)
+class _Passes:
+    """Goes over problems that are spread on the device, and keeps their sums."""
 
+    def __init__(
+        self, how: Tiling, logits: Tensor, prior: Tensor | None, first_sums: Tensor | None, scale: float,
+        group: ProcessGroup | None,
+    ) -> None:  # fmt: skip
+        self.how, self.logits, self.scale, self.group = how, logits, scale, group
+        self.count, self.n, self.k = count, n, k = logits.shape
+        self.leading = logits, logits.stride(), prior
+        self.first_sums = first_sums
+        self.col_sums: Tensor | None = None
+        self.row_sums: Tensor | None = None
+        self.level = math.log(n / k) if group is None else 0.0
+        """Of the columns' sums. Their share of the rows keeps the terms from drifting, but no rank knows all rows."""
+        if how.way == "strips":  # As wide as still fills the card, but never narrower than one sector of memory.
+            self.block_n = block(n, _TALLEST_STRIP)
+            self.block_k = block(max(1, 2 * count * k // how.programs), min(how.cells // self.block_n, 256), least=8)
+        else:
+            self.block_k = block(k, _WIDEST_ROW if how.way == "rows" else _WARP_COLUMNS, least=8)
+            self.block_n = block(n, how.cells // self.block_k, least=1)
 
-def _tiled(problems: int, n: int, k: int, most_rows: int, most_cols: int) -> Candidate:
-    block_n, block_k = block(n, most_rows), block(k, most_cols)
-    row_chunk = _chunk(n, block_n, problems * cdiv(k, block_k))
-    col_chunk = _chunk(k, block_k, problems * cdiv(n, block_n))
-    programs = problems * cdiv(n, block_n) * cdiv(k, col_chunk)
-    return Candidate("tiles", programs, block_n, block_k, 4, row_chunk, col_chunk)
+    def iterate(self, iters: int) -> None:
+        way = self.how.way
+        if self.first_sums is not None and way != "rows":
+            self._sum_rows(with_columns=False)
+        for iteration in range(iters):
+            if way != "strips":
+                self._sum_columns("later" if iteration else "first")
+            if way != "rows":
+                self._sum_rows(with_columns=way == "strips")
 
+    def write_plan(self, out: Tensor, scales: Tensor | None) -> None:
+        if self.how.way == "rows":
+            self._down("plan", out, scales, self._row_chunk(), self.block_n, self.block_k, self.how.warps)
+        else:
+            self._down("plan", out, scales, 4, 4, block(self.k, 256), 4)
 
-def _chunk(length: int, step: int, programs: int) -> int:
-    """A multiple of `step` that cuts `length` so that each multiprocessor gets about four programs in all."""
-    chunks = min(_MOST_CHUNKS, cdiv(4 * MULTIPROCESSORS, programs))
-    return step * cdiv(cdiv(length, step), chunks)
+    def _row_chunk(self) -> int:
+        return chunk(self.n, self.block_n, self.how.programs // (self.count * cdiv(self.k, self.block_k)))
 
-
-def _solve(
-    how: Candidate, logits: Tensor, prior: Tensor | None, out: Tensor, scale: float, iters: int,
-    group: ProcessGroup | None = None,
-) -> None:  # fmt: skip
-    weights = (None, (0, 0, 0)) if prior is None else matrices(prior)
-    problems = Problems(*matrices(logits), *weights)
-    count, n, k = problems.logits.shape
-    if how.way == "resident":
-        launch(kernels.resident_kernel, count, *problems, out, scale, n, k, iters, _halves(k)[1], **_blocks(how))
-        return
-    sums = (
-        _by_strips(how, problems, scale, iters)
-        if how.way == "strips"
-        else _by_tiles(how, problems, scale, iters, group)
-    )
-    block_k = block(k, 256)
-    block_n = block(n, 1024 // block_k, least=1)
-    programs = count * cdiv(n, block_n) * cdiv(k, block_k)
-    launch(kernels.plan_kernel, programs, *problems, *sums, out, scale, n, k, block_n, block_k, num_warps=4)
-
-
-def _by_strips(how: Candidate, problems: Problems, scale: float, iters: int) -> tuple[Tensor | None, ...]:
-    """The first and the last sums of the columns, and the last of the rows."""
-    count, n, k = problems.logits.shape
-    first_sums, col_sums, row_sums = buffer(problems.logits, count, 1, 2, k), None, None
-    for iteration in range(iters):
-        if iteration == 1:
-            col_sums = buffer(first_sums, *first_sums.shape)
-        parts = buffer(first_sums, count, cdiv(k, how.col_chunk), 2, n)
+    def _down(
+        self, stage: str, out: Tensor, scales: Tensor | None, rows: int, block_n: int, block_k: int, warps: int
+    ) -> None:
+        lanes = min(block_k, _WARP_COLUMNS) if block_n >= warps else block_k
         launch(
-            kernels.strips_kernel, how.programs, *problems, first_sums, col_sums, row_sums, parts, scale,
-            n, k, how.col_chunk, **_blocks(how),
+            kernels.down_kernel, self.count * cdiv(self.n, rows) * cdiv(self.k, block_k), *self.leading,
+            self.first_sums, self.col_sums, self.row_sums, out, scales, self.scale, self.level, stage,
+            self.n, self.k, rows, block_n, block_k // lanes, lanes, num_warps=warps,
         )  # fmt: skip
-        row_sums = _merged(parts, 1.0)
-    return first_sums, col_sums, row_sums
 
-
-def _by_tiles(
-    how: Candidate, problems: Problems, scale: float, iters: int, group: ProcessGroup | None
-) -> tuple[Tensor | None, ...]:
-    """As `_by_strips`."""
-    logits, strides, *_ = problems
-    count, n, k = logits.shape
-    first_sums = col_sums = row_sums = None
-    for iteration in range(iters):
-        parts = buffer(logits, count, cdiv(n, how.row_chunk), 2, k)
-        launch(
-            kernels.columns_kernel, count * parts.shape[1] * cdiv(k, how.block_k), logits, strides,
-            first_sums, row_sums, parts, scale, n, k, how.row_chunk, **_blocks(how),
-        )  # fmt: skip
-        peak_scale = scale if iteration == 0 else 1.0
+    def _sum_columns(self, stage: str) -> None:
+        rows, peak_scale = self._row_chunk(), self.scale if self.first_sums is None else 1.0
+        parts = buffer(self.logits, self.count, cdiv(self.n, rows), 2, self.k)
+        self._down(stage, parts, None, rows, self.block_n, self.block_k, self.how.warps)
         sums = _merged(parts, peak_scale)
-        if group is not None:
-            sums = torch.stack(merge_over_ranks(sums[:, :, 0], sums[:, :, 1], peak_scale, group), 2)
-        first_sums, col_sums = (sums, None) if iteration == 0 else (first_sums, sums)
+        if self.group is not None:
+            sums = torch.stack(merge_over_ranks(sums[:, :, 0], sums[:, :, 1], peak_scale, self.group), 2)
+        self._keep(sums)
 
-        parts = buffer(logits, count, cdiv(k, how.col_chunk), 2, n)
+    def _sum_rows(self, with_columns: bool) -> None:
+        if with_columns:
+            self._keep(buffer(self.logits, self.count, 1, 2, self.k))
+        row_blocks = self.count * cdiv(self.n, self.block_n)
+        cols = chunk(self.k, self.block_k, self.how.programs // row_blocks)
+        parts = buffer(self.logits, self.count, cdiv(self.k, cols), 2, self.n)
         launch(
-            kernels.rows_kernel, how.programs, *problems, first_sums, col_sums, parts, scale,
-            n, k, how.col_chunk, **_blocks(how),
+            kernels.across_kernel, row_blocks * parts.shape[1], *self.leading, self.first_sums, self.col_sums,
+            self.row_sums if with_columns else None, parts, self.scale, self.level, with_columns, self.n, self.k, cols,
+            self.block_n, self.block_k, num_warps=self.how.warps if self.block_n * self.block_k > 2048 else 4,
         )  # fmt: skip
-        row_sums = _merged(parts, 1.0)
-    return first_sums, col_sums, row_sums
+        self.row_sums = _merged(parts, 1.0)
+
+    def _keep(self, sums: Tensor) -> None:
+        self.first_sums, self.col_sums = (sums, None) if self.first_sums is None else (self.first_sums, sums)
 
 
 def _merged(parts: Tensor, scale: float) -> Tensor:
     count, chunks, _, length = parts.shape
     if chunks == 1:
         return parts
-    sums, all_chunks = buffer(parts, count, 1, 2, length), block(chunks, _MOST_CHUNKS, least=2)
-    places = block(length, max(8, 1024 // all_chunks), least=8)
+    sums, all_chunks = buffer(parts, count, 1, 2, length), block(chunks, 2**30, least=2)
+    places = block(length, 1024 // all_chunks, least=4)
     launch(kernels.merge_kernel, count * cdiv(length, places), parts, sums, scale, chunks, length, all_chunks, places)
     return sums
 
 
-def _blocks(how: Candidate) -> dict[str, Any]:
-    return {"BLOCK_N": how.block_n, "BLOCK_K": how.block_k, "num_warps": how.warps}
+def _outputs(
+    logits: Tensor, prior: Tensor | None, start: Tensor | None, epsilon: float, iters: int, with_scales: bool, *_: Any
+) -> tuple[Tensor, Tensor]:
+    return buffer(logits, *logits.shape), buffer(logits, *logits.shape[:-2], int(with_scales), logits.shape[-1])
 
 
-def _output(logits: Tensor, *_: Any) -> Tensor:
-    return buffer(logits, *logits.shape)
+def _forward(
+    logits: Tensor, prior: Tensor | None, start: Tensor | None, epsilon: float, iters: int, with_scales: bool,
+    group_name: str | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    out, scales = _outputs(logits, prior, start, epsilon, iters, with_scales)
+    (logits, strides), wanted = matrices(logits), scales if with_scales else None
+    count, n, k = logits.shape
+    prior = None if prior is None else prior.float().contiguous()
+    # Earlier scales take the place of the columns' maxima.
+    first_sums = None if start is None else torch.cat([-epsilon * start, torch.ones_like(start)], -2).contiguous()
+    how = choose("sinkhorn", (count, n, k), candidates(n, k, group_name is not None), logits)
+    if how.way == "resident":
+        launch(
+            kernels.resident_kernel, count, logits, strides, prior, first_sums, out, wanted, 1 / epsilon, n, k, iters,
+            iterations_on_one_matrix(prior), block(n, _RESIDENT_SIDE), *two_blocks(k, 8), num_warps=how.warps,
+        )  # fmt: skip
+        return out, scales
+    group = None if group_name is None else distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+    passes = _Passes(how, logits, prior, first_sums, 1 / epsilon, group)
+    passes.iterate(iters)
+    passes.write_plan(out, wanted)
+    return out, scales
 
 
-def _forward(logits: Tensor, prior: Tensor | None, epsilon: float, iters: int, group_name: str | None = None) -> Tensor:
-    out, (n, k) = _output(logits), logits.shape[-2:]
-    choices = candidates(logits.numel() // (n * k), n, k)
-    if group_name is None:
-        run_fastest(_solve, choices, logits, prior, out, 1 / epsilon, iters)
-    else:  # A rank that timed its candidates would call collectives that the others do not expect.
-        how = next(choice for choice in choices if choice.way == "tiles")
-        _solve(how, logits, prior, out, 1 / epsilon, iters, distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
-    return out
+_op = register("sinkhorn", _forward, _outputs)
 
 
-_op = register("sinkhorn", _forward, _output)
-
-
-def sinkhorn(
-    logits: Tensor, prior: Tensor | None, epsilon: float, iters: int, group: ProcessGroup | None = None
-) -> Tensor:
-    return _op(logits, prior, epsilon, iters, None if group is None else group.group_name)
+def sinkhorn(*args: Any, group: ProcessGroup | None = None) -> tuple[Tensor, Tensor]:
+    return _op(*args, None if group is None else group.group_name)

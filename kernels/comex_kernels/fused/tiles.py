@@ -51,42 +51,51 @@ def store(
 
 
 @triton.jit
-def load_so_far(
-    stack: tl.tensor, index: int, rows: tl.tensor, cols: tl.tensor, height: int, width: int, is_begun: tl.tensor
-) -> tl.tensor:
-    """What this program has stored in a tile so far, or zeros before it has begun."""
-    pointers = stack + (index * height + rows[:, None]) * width + cols[None, :]
-    return tl.load(pointers, mask=(rows[:, None] < height) & (cols[None, :] < width) & is_begun, other=0.0)
+def _rounded(tile: tl.tensor) -> tl.tensor:
+    if IS_INTERPRETED:  # It would cut the low bits off.
+        bits = tile.to(tl.float32).to(tl.int32, bitcast=True)
+        tile = ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
+    return tile.to(tl.bfloat16)
 
 
 @triton.jit
-def _bfloat16_dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+def halves(tile: tl.tensor) -> tl.tuple:
+    """Two bfloat16 tiles, high and low, whose sum has 16 of the tile's bits."""
+    high = _rounded(tile.to(tl.float32))
+    return high, _rounded(tile.to(tl.float32) - high.to(tl.float32))
+
+
+@triton.jit
+def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     if IS_INTERPRETED:  # Its bfloat16 arithmetic is wrong.
-        total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision="ieee")
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision="ieee")
+
+
+@triton.jit
+def dot_halves(left: tl.tuple, right: tl.tuple, total: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """`total + left @ right` in float32, for tiles that are in `halves`."""
+    if SPLITS:
+        total = _product(left[0], right[0], _product(left[0], right[1], _product(left[1], right[0], total)))
     else:
-        total = tl.dot(left, right, total)
+        whole = left[0].to(tl.float32) + left[1].to(tl.float32)
+        total = _product(whole, right[0].to(tl.float32) + right[1].to(tl.float32), total)
     return total
 
 
 @triton.jit
-def _remainder(tile: tl.tensor, rounded: tl.tensor) -> tl.tensor:
-    return (tile.to(tl.float32) - rounded.to(tl.float32)).to(tl.bfloat16)
-
-
-@triton.jit
-def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`total + left @ right` in float32. `launch.dot_precision` explains the precisions."""
-    if PRECISION == "bf16x3":
-        left_high, right_high = left.to(tl.bfloat16), right.to(tl.bfloat16)
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """`total + left @ right` in float32. `launch.splits` explains the halves, of which bfloat16 needs only one."""
+    if SPLITS:
+        left_high, left_low = halves(left)
+        right_high, right_low = halves(right)
         if left.dtype != tl.bfloat16:
-            total = _bfloat16_dot(_remainder(left, left_high), right_high, total)
+            total = _product(left_low, right_high, total)
         if right.dtype != tl.bfloat16:
-            total = _bfloat16_dot(left_high, _remainder(right, right_high), total)
-        total = _bfloat16_dot(left_high, right_high, total)
-    elif left.dtype == tl.float16 and right.dtype == tl.float16 and PRECISION != "ieee":
-        total = tl.dot(left, right, total)
+            total = _product(left_high, right_low, total)
+        total = _product(left_high, right_high, total)
     else:
-        total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=PRECISION)
+        total = _product(left.to(tl.float32), right.to(tl.float32), total)
     return total
 
 

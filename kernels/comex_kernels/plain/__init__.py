@@ -7,6 +7,7 @@ from comex_kernels.plain.heads import (
     MIXTURE_FLOOR,
     NORM_FLOOR,
     cosine_logits,
+    pack_queue,
     queue_aggregate,
     swapped_cross_entropy,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "norm_add_relu",
     "norm_relu",
     "norm_relu_pool",
+    "pack_queue",
     "queue_aggregate",
     "resized_crops",
     "sinkhorn",

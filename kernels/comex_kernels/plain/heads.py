@@ -11,10 +11,24 @@ NORM_FLOOR = 1e-12
 MIXTURE_FLOOR = 1e-30
 
 
+def packed_widths(features: int, clusters: int) -> tuple[int, int]:
+    """Where a packed slot's targets begin, and where they end. Both parts are padded for aligned loads."""
+    start = features + -features % 16
+    return start, start + clusters + -clusters % 16
+
+
+def pack_queue(queue_feats: Tensor, queue_targets: Tensor) -> Tensor:
+    both = torch.cat([pad(own.float(), (0, -own.shape[-1] % 16)) for own in (queue_feats, queue_targets)], -1)
+    # Compiled, a cast there and back would be dropped, and the low half with it.
+    high = ((both.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)
+    return torch.stack([high, both - high], -2).bfloat16()
+
+
 def queue_aggregate(
     feats: Tensor,
     queue_feats: Tensor,
     queue_targets: Tensor,
+    packed: Tensor | None,
     targets: Tensor | None,
     ready: Tensor | None,
     temperature: float,
@@ -36,34 +50,41 @@ def cosine_logits(feats: Tensor, prototypes: Tensor) -> Tensor:
 
 
 def swapped_cross_entropy(
-    base_logits: Tensor,
     novel_logits: Tensor,
-    labels: Tensor,
+    base_logits: Tensor | None,
+    labels: Tensor | None,
     targets: Tensor,
     num_base_classes: int,
     temperature: float,
+    smoothing: float,
 ) -> Tensor:
-    base, novel, targets = widen(base_logits) / temperature, widen(novel_logits) / temperature, widen(targets)
-    heads, target_views, _, clusters = targets.shape
-    views, base_rows = len(base), len(labels)
-
-    if base.shape[1] > base_rows:  # The class experts share every row.
+    novel, targets = widen(novel_logits) / temperature, widen(targets)
+    (heads, views), clusters, base_rows = novel.shape[:2], targets.shape[-1], 0 if labels is None else len(labels)
+    if base_logits is None:
+        novel_logs = novel.log_softmax(-1)
+    elif (base := widen(base_logits) / temperature).shape[1] > base_rows:  # The class experts share every row.
         logs = torch.cat([base.expand(heads, -1, -1, -1), novel], -1).log_softmax(-1)
         base_logs, novel_logs = logs.split([base_rows, logs.shape[2] - base_rows], 2)
     else:
         base_logs = pad(base, (0, num_base_classes + clusters - base.shape[-1])).log_softmax(-1)[None]
         novel_logs = novel.log_softmax(-1)
 
-    # others[v, u] says whether view v predicts the targets of view u.
-    others = 1 - torch.eye(views, target_views, dtype=targets.dtype, device=targets.device)
-    swapped = (others[:, :, None, None] * targets[:, None]).sum(2)
-    labelled = base_logs.gather(-1, labels.long()[:, None].expand(*base_logs.shape[:3], 1)).squeeze(-1)
-    base_losses = labelled * others.sum(1, keepdim=True)
+    wanted = targets * (1 - smoothing) + smoothing / clusters if smoothing else targets
+    pairs: Tensor | float = 1.0
+    weight = 1.0
+    if targets.ndim == 4:  # others[v, u] says whether view v predicts the targets of view u.
+        others = 1 - torch.eye(views, targets.shape[1], dtype=targets.dtype, device=targets.device)
+        wanted, pairs = (others[:, :, None, None] * wanted[:, None]).sum(2), others.sum(1, keepdim=True)
+        weight = views / (targets.shape[1] * (views - 1))
     cluster_logs = novel_logs[..., -clusters:]
     # A masked logit costs nothing where it has no target.
-    novel_losses = (swapped * cluster_logs.masked_fill(cluster_logs.isneginf() & (swapped == 0), 0)).sum(-1)
-    losses = torch.cat([base_losses.expand(heads, -1, -1), novel_losses], -1)
-    return losses * (-views / (target_views * (views - 1)))
+    losses = (wanted * cluster_logs.masked_fill(cluster_logs.isneginf() & (wanted == 0), 0)).sum(-1)
+    if labels is not None:
+        labelled = base_logs.gather(-1, labels.long()[:, None].expand(*base_logs.shape[:3], 1)).squeeze(-1)
+        if smoothing:
+            labelled = (1 - smoothing) * labelled + smoothing * base_logs[..., :num_base_classes].mean(-1)
+        losses = torch.cat([(labelled * pairs).expand(heads, -1, -1), losses], -1)
+    return losses * -weight
 
 
 def widen(tensor: Tensor) -> Tensor:

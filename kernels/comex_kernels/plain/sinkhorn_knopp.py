@@ -13,31 +13,43 @@ from torch.distributed import ProcessGroup
 
 from comex_kernels.plain.heads import widen
 
-# An iteration grows a cell at most by the number of cells, so one that has underflowed stays negligible for this many.
-# An uneven prior has no such bound.
-_ITERATIONS_ON_ONE_MATRIX = 3
 # A cell that has underflowed in float32 is below 1e-38, so up to this it stays negligible in the plan.
 _LARGEST_FACTOR = 1e24
 
 
+def iterations_on_one_matrix(prior: Tensor | None) -> int:
+    """An iteration grows a cell at most by the number of cells, so one that has underflowed stays negligible for three.
+
+    An uneven prior has no such bound.
+    """
+    return 3 if prior is None else 1
+
+
 def sinkhorn(
-    logits: Tensor, prior: Tensor | None, epsilon: float, iters: int, group: ProcessGroup | None = None
-) -> Tensor:
-    logs, step = widen(logits), _ITERATIONS_ON_ONE_MATRIX if prior is None else 1
-    if prior is not None:
-        prior = prior.to(logs.dtype) / prior.amax(-1, keepdim=True)
+    logits: Tensor, prior: Tensor | None, start: Tensor | None, epsilon: float, iters: int, with_scales: bool,
+    group: ProcessGroup | None = None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """The plan, and the columns' log scales [..., 1, K] if they are wanted."""
+    logs, step, terms = widen(logits), iterations_on_one_matrix(prior), []
+    prior = None if prior is None else prior.to(logs.dtype)
     with torch.autocast(logits.device.type, enabled=False):
-        may_look = prior is None and group is None and _has_values_at_hand(logs)
-        if may_look and (plan := _without_shifts(logs, epsilon, iters)) is not None:
-            return plan
-        for done in range(0, iters, step):
-            logs, row_shifts = _shifted(logs, epsilon if done == 0 else 1.0, prior, group)
-            is_last = done + step >= iters
-            matrix = logs.exp_() if is_last else logs.exp()
-            rows, columns = _balance(matrix, row_shifts.exp(), prior, min(step, iters - done), group)
-            if not is_last:
-                logs += rows.log()  # The columns' factors are found anew.
-    return matrix.mul_(columns).mul_(rows)
+        if start is not None:  # The first step scales the columns, so only the rows' scales that follow from it count.
+            logs, epsilon, terms = (logs + epsilon * start) / epsilon, 1.0, [start]
+            logs -= _as_shift((logs if prior is None else logs + prior.log()).logsumexp(-1, keepdim=True))
+        if prior is None and group is None and (unshifted := _without_shifts(logs, epsilon, iters)):
+            matrix, rows, columns = unshifted
+        else:
+            for done in range(0, iters, step):
+                divisor, is_last = epsilon if done == 0 else 1.0, done + step >= iters
+                logs, row_shifts, column_shifts = _shifted(logs, divisor, prior, group)
+                terms += [column_shifts / -divisor] if with_scales else []
+                matrix = logs.exp_() if is_last else logs.exp()
+                rows, columns = _balance(matrix, row_shifts.exp(), prior, min(step, iters - done), group)
+                if not is_last:
+                    logs += rows.log()  # The columns' factors are found anew.
+                    terms += [prior.log()] if with_scales and prior is not None else []
+    scales = _as_shift(sum(terms, columns.log())) if with_scales else None
+    return matrix.mul_(columns).mul_(rows), scales
 
 
 def merge_over_ranks(peaks: Tensor, totals: Tensor, scale: float, group: ProcessGroup) -> tuple[Tensor, Tensor]:
@@ -52,8 +64,10 @@ def _has_values_at_hand(logs: Tensor) -> bool:
     return not is_traced and type(logs) is Tensor and logs.is_cpu and logs.numel() > 0
 
 
-def _without_shifts(logs: Tensor, epsilon: float, iters: int) -> Tensor | None:
-    """The plan, or None if its factors show that a cell which matters may have overflowed or underflowed."""
+def _without_shifts(logs: Tensor, epsilon: float, iters: int) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The matrix and the factors of its rows and columns, unless they show that a cell which matters may be lost."""
+    if not _has_values_at_hand(logs):
+        return None
     matrix = (logs * (math.log2(math.e) / epsilon)).exp2_()  # On AMD's processors, `exp` takes three times as long.
     count, clusters = logs.shape[-2:]
     rows, columns = [matrix.new_ones(*logs.shape[:-2], 1, count)], []
@@ -66,19 +80,19 @@ def _without_shifts(logs: Tensor, epsilon: float, iters: int) -> Tensor | None:
         and least_column > 1 / _LARGEST_FACTOR
         and most_row * most_column < _LARGEST_FACTOR
     ):
-        return matrix.mul_(columns[-1]).mul_(rows[-1].mT)
+        return matrix, rows[-1].mT, columns[-1]
     return None
 
 
-def _shifted(logs: Tensor, epsilon: float, prior: Tensor | None, group: ProcessGroup | None) -> tuple[Tensor, Tensor]:
-    """A new `logs / epsilon`, shifted to a maximum of 0 in each column and then each row, and the rows' shifts."""
-    column_peaks = _reduced(logs.amax(-2, keepdim=True), "MAX", group)
+def _shifted(logs: Tensor, epsilon: float, prior: Tensor | None, group: ProcessGroup | None) -> tuple[Tensor, ...]:
+    """A new `logs / epsilon`, shifted to a maximum of 0 in each column and then each row, and both shifts."""
+    column_shifts = _as_shift(_reduced(logs.amax(-2, keepdim=True), "MAX", group))
     # Shifting before dividing keeps the digits that a small epsilon would push out of float32.
-    logs = (logs - _as_shift(column_peaks)).mul_(1 / epsilon)
+    logs = (logs - column_shifts).mul_(1 / epsilon)
     if prior is not None:
         logs += prior.log()
     row_shifts = _as_shift(logs.amax(-1, keepdim=True))
-    return logs.sub_(row_shifts), row_shifts
+    return logs.sub_(row_shifts), row_shifts, column_shifts
 
 
 def _balance(
