@@ -15,8 +15,8 @@ from bench.measure import DEVICE, ON_GPU, as_in_training
 from bench.op_cases import measure_beside
 from comex_fast.data.batching.crops import pixel_boxes, random_crops
 from comex_fast.encoders.from_scratch import resnet18
+from comex_fast.encoders.ops import EncoderOps
 from comex_fast.machine.runtime import Runtime
-from comex_fast.ops import EncoderOps
 from comex_fast.training.op_calls import Call, Calls, encoder_calls
 from comex_fast.training.step import backward_as_eagerly
 from comex_kernels import Backend

@@ -50,14 +50,14 @@ def test_baseline_heads(benchmark: Any, case: str, precision: str) -> None:
 @pytest.mark.parametrize("case", LADDER)
 def test_heads(benchmark: Any, case: str) -> None:
     runtime = replace(PLAIN, **LADDER[case])
-    objective, labels = our_heads(CONFIG, runtime)
+    objective, rows = our_heads(CONFIG, runtime)
     forward = torch.compile(objective, fullgraph=True, dynamic=False) if runtime.compile else objective
 
     def update(batch: Sequence[Tensor]) -> None:
         features = batch[0].detach().requires_grad_()
         objective.experts.normalise_prototypes()
         with runtime.autocast():
-            loss = forward(features, labels).loss
+            loss = forward(features, rows).loss
         torch.autograd.grad(loss, [features, *objective.parameters()])
 
     run: Update = partial(Graphed(DEVICE), update) if runtime.cuda_graph else update

@@ -18,6 +18,7 @@ from comex_fast.data.images import Images
 from comex_fast.data.pack import Pack
 from comex_fast.data.task import Task
 from comex_fast.encoders.from_scratch import smallnet
+from comex_fast.encoders.ops import Backends
 from comex_fast.jobs.pack import pack
 from comex_fast.machine.process import Machine
 from comex_fast.machine.runtime import Runtime
@@ -46,7 +47,7 @@ def imagenet_feed(
     images = Images.join([found] * (2 * -(-ROWS // len(found))))
     base, novel = np.split(np.arange(len(images)), 2)
     plan = plan_discovery if is_cached else plan_pretraining
-    phase = plan(Task(images, base, np.zeros_like(base), novel, [], []), config, 1)
+    phase = plan(Task(images, base, np.zeros_like(base), novel, [], []).numbered(), config, 1)
 
     # A kernel that computes nothing would fail the loader's check, so there it is put in afterwards.
     checked = replace(runtime, backend="torch") if has_no_values() else runtime
@@ -55,7 +56,8 @@ def imagenet_feed(
         loader.backend = runtime.backend
     if is_cached:
         loader.keep(novel)
-    feed = ImageFeed(loader, smallnet(config.preprocessing), phase.augmentation, Machine(runtime, World()))
+    feed = ImageFeed(loader, smallnet(config.preprocessing), Machine(runtime, World()))
+    feed.prepare(phase, Backends(runtime.backend))
     return lambda count: feed.batches(phase.sampler.draws(0, count), lambda _: phase.image_size(0))
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from comex_fast.config import Execution
 from comex_fast.machine.process import keep_freed_memory
 from comex_fast.machine.runtime import Runtime, resolve, wait_for
+from comex_fast.settings.groups import Execution
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from comex_fast import Config, preset
 from comex_fast.jobs.opening import open_feed, read_task
-from comex_fast.jobs.planning import planned_model
+from comex_fast.jobs.planning import resolved
+from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.machine.process import keep_freed_memory, started
 from comex_fast.machine.runtime import wait_for
-from comex_fast.method.model import ModelWithHeads
+from comex_fast.methods.model import ModelWithHeads
 from comex_fast.tables import markdown_table
 from comex_fast.training import arithmetic
-from comex_fast.training.phases import plan_discovery
 from comex_fast.training.trainer import Trainer
 
 _ROUNDS, _STEPS = 7, 4
@@ -28,9 +28,9 @@ def _timer(config: Config, stack: ExitStack) -> tuple[Callable[[], float], float
     """A function that gives a step's seconds, with its loading, and the step's FLOP."""
     machine = stack.enter_context(started(config.execution))
     task, _ = read_task(config, machine)
-    config, model = planned_model(config, task, machine)
+    config, model, (_, phase), machine = resolved(config, task, machine, PythonInputs(), None)
     assert isinstance(model, ModelWithHeads)
-    phase, feed = plan_discovery(task, config, 1), open_feed(task, model, config, machine)
+    feed = open_feed(task, model, config, machine)
     step = stack.enter_context(closing(Trainer(config, machine, model, feed).build_step(phase)))
     batches = stack.enter_context(closing(feed.batches(phase.sampler.draws(0, 1000), lambda _: phase.full_size)))
     step.learning_rate.fill_(phase.schedule.min_lr)

@@ -1,4 +1,4 @@
-"""Compiles and captures imagenet-a's discovery step on the null GPU, and writes what it counts.
+"""Compiles and captures imagenet-a's discovery step on the null GPU, or takes a whole run through it.
 
 It needs no GPU, and none of its figures is a GPU's time. docs/null-gpu.md defines each of them.
 """
@@ -21,7 +21,7 @@ from sklearn.datasets import load_sample_images
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import null_gpu, traffic
+from bench import null_gpu, traffic, whole_run
 from bench.feeds import CONFIG, imagenet_feed, packed
 from bench.measure import as_in_training
 from bench.null_gpu.counters import counting
@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/rehearsal.json"))
     parser.add_argument("--jpegs", type=Path, help="ImageNet-sized photos; by default, two that scikit-learn ships")
     parser.add_argument("--backend", choices=["triton", "torch"], default="triton")
+    parser.add_argument("--run", choices=whole_run.PRESETS, help="a whole run of this preset, in place of the step")
     parser.add_argument("--part-into", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.part_into:
@@ -52,6 +53,11 @@ def main() -> None:
     if arguments.jpegs and not arguments.jpegs.is_dir():
         parser.error(f"--jpegs {arguments.jpegs} is not a folder")
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
+
+    if arguments.run:
+        write_json(arguments.out, whole_run.rehearse(arguments.run) | {"versions": package_versions()})
+        print(arguments.out.read_text())
+        return
 
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)

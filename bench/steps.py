@@ -9,18 +9,24 @@ from torch import Tensor
 
 from bench.baseline import BaselineHeads
 from bench.null_gpu import has_no_values
-from comex_fast import fast_recipe, preset
+from comex_fast import preset
 from comex_fast.config import Config
 from comex_fast.encoders.from_scratch import deepnet, resnet18
+from comex_fast.encoders.ops import EncoderOps
 from comex_fast.machine.runtime import Runtime
 from comex_fast.machine.world import World
-from comex_fast.method.experts import Experts
-from comex_fast.method.objective import Discovery, Pretraining
-from comex_fast.method.stored_targets import StoredDiscovery
-from comex_fast.ops import EncoderOps, Ops
+from comex_fast.methods.batch import Rows
+from comex_fast.methods.comex import ComEx
+from comex_fast.methods.experts import Experts
+from comex_fast.methods.method import Setup
+from comex_fast.methods.ops import Ops
+from comex_fast.methods.pretraining import Pretraining
+from comex_fast.methods.stored.method import StoredTargets
+from comex_fast.settings import fast_recipe
 from comex_fast.training.embedder import Embedder
 from comex_fast.training.kernel_check import choose_backends, encoder_faults
 from comex_fast.training.op_calls import encoder_calls, random_views
+from comex_fast.training.optimisers import Rates
 from comex_fast.training.step import Step
 from comex_kernels import Backend
 
@@ -42,12 +48,12 @@ def baseline_heads(config: Config, device: torch.device) -> tuple[BaselineHeads,
     return heads, labels[torch.randperm(ROWS)].to(device)
 
 
-def our_heads(config: Config, runtime: Runtime) -> tuple[Discovery, Tensor]:
+def our_heads(config: Config, runtime: Runtime) -> tuple[ComEx, Rows]:
     classes = config.data.classes
-    objective = Discovery(Experts(DIM, *classes, config.architecture), config.objective, Ops.on(runtime.backend))
-    assert objective.queue is not None
-    objective.queue.fill_randomly()
-    return objective.to(runtime.device), torch.randint(classes.base, (BASE_ROWS,)).to(runtime.device)
+    method = ComEx(Setup(config, Experts(DIM, *classes, config.architecture), Ops.on(runtime.backend)))
+    method.prepare_trial()
+    labels = torch.randint(classes.base, (BASE_ROWS,)).to(runtime.device)
+    return method.to(runtime.device), Rows.unplaced(labels, ROWS - BASE_ROWS)
 
 
 def baseline_step(config: Config, runtime: Runtime) -> Callable[[], None]:
@@ -79,33 +85,30 @@ def our_step(
     config: Config, runtime: Runtime, world: World | None = None, **replaced: Backend
 ) -> tuple[Step, list[Tensor]]:
     """The step and a batch for it. `replaced` names encoder ops that take another backend than the runtime's."""
-    world, (objective, labels) = world or World(), our_heads(config, runtime)
+    world, (method, rows) = world or World(), our_heads(config, runtime)
     embedder = Embedder(resnet18(config.preprocessing).channels_last(), [config.augmentation])
-    step = Step(embedder.use(EncoderOps.on(runtime.backend, **replaced)), objective, runtime, world, _MOMENTUM, _DECAY)
+    step = Step(
+        embedder.use(EncoderOps.on(runtime.backend, **replaced)), method, runtime, world, Rates(config.schedule, _DECAY)
+    )
     step.learning_rate.fill_(_RATE)
     views = random_views(config.augmentation, config.preprocessing.image_size, ROWS // world.size, runtime.device)
-    return step, [labels, *views]
+    return step, [*rows, *views]
 
 
 def fast_step(runtime: Runtime, *, is_discovery: bool) -> tuple[Step, list[Tensor]]:
     """A step of imagenet-a's fast recipe, and a batch for it."""
-    schedule, settings, ops = FAST.schedule, FAST.objective, Ops.on(runtime.backend)
     encoder = deepnet(FAST.preprocessing, FAST.architecture.width).channels_last()
-    experts, base_rows = (
-        Experts(encoder.dim, *FAST.data.classes, FAST.architecture),
-        round(ROWS * (schedule.base_share or 1)),
+    experts = Experts(encoder.dim, *FAST.data.classes, FAST.architecture)
+    setup = Setup(FAST, experts, Ops.on(runtime.backend), novel_images=_NOVEL_IMAGES)
+    method, recipe = (
+        (StoredTargets, FAST.augmentation) if is_discovery else (Pretraining, FAST.augmentation.in_pretraining())
     )
-    objective: Pretraining | Discovery = Pretraining(experts, settings, ops)
-    recipe = FAST.augmentation.in_pretraining()
-    if is_discovery:
-        objective, recipe = StoredDiscovery(experts, settings, ops, base_rows, _NOVEL_IMAGES), FAST.augmentation
     embedder = Embedder(encoder, [recipe]).use(EncoderOps.on(runtime.backend))
-    step = Step(
-        embedder, objective, runtime, World(), _MOMENTUM, _DECAY, muon_scale=schedule.muon_lr / schedule.base_lr
-    )
+    step = Step(embedder, method(setup), runtime, World(), Rates(FAST.schedule, _DECAY))
     step.learning_rate.fill_(_RATE)
-    labels = torch.randint(experts.num_base, (ROWS,)).to(runtime.device)
-    return step, [labels, *random_views(recipe, FAST_SIZE, ROWS, runtime.device)]
+    base_rows = round(ROWS * (FAST.schedule.base_share or 1)) if is_discovery else ROWS
+    rows = Rows.unplaced(torch.randint(experts.num_base, (base_rows,)).to(runtime.device), ROWS - base_rows)
+    return step, [*rows, *random_views(recipe, FAST_SIZE, ROWS, runtime.device)]
 
 
 def auto_step(config: Config, runtime: Runtime) -> tuple[Step, list[Tensor], dict[str, Any]]:

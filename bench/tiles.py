@@ -14,7 +14,7 @@ from triton.testing import do_bench_cudagraph
 from bench import null_gpu, op_cases
 from bench.measure import ON_GPU
 from bench.op_cases import both_ways
-from comex_fast.training.kernel_check import objective_faults
+from comex_fast.training.kernel_check import method_faults
 from comex_fast.training.op_calls import Call
 from comex_kernels.fused import tile_table
 from comex_kernels.fused.tile_table import Entry
@@ -56,7 +56,7 @@ def fastest(work: Work) -> Entry:
     grad = torch.randn_like(call.run("torch")[0])
     for entry, position in choices(work).items():
         with tile_table.pinned(position):
-            if fault := objective_faults({call.name: [call]}, apart=False):
+            if fault := method_faults({call.name: [call]}, apart=False):
                 print(*entry, *fault.values())
                 continue
             run = partial(both_ways, lambda *_: call.run("triton")[0], call.leaves, grad)

@@ -3,20 +3,23 @@
 Importing this package loads neither torch nor Triton: each job does that when it is called.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from comex_fast.api import embed, evaluate, load, open_review, questions, refine, sort, sweep, train
-from comex_fast.config import Config
+from comex_fast.config import Config, preset
 from comex_fast.errors import InputError, TrainingError
-from comex_fast.presets import preset
 
 if TYPE_CHECKING:
     from comex_fast.discovery.discoverer import Discoverer
+    from comex_fast.methods.method import Method
 
+_WITH_TORCH = {"Discoverer": "discovery.discoverer", "Method": "methods.method"}
 __all__ = [
     "Config",
     "Discoverer",
     "InputError",
+    "Method",
     "TrainingError",
     "embed",
     "evaluate",
@@ -32,8 +35,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Discoverer":
+    if name not in _WITH_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from comex_fast.discovery.discoverer import Discoverer
-
-    return Discoverer
+    return getattr(import_module(f"{__name__}.{_WITH_TORCH[name]}"), name)

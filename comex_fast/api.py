@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from comex_fast import limits
-from comex_fast.config import Config, Execution
+from comex_fast.config import Config, planned_again, preset
 from comex_fast.errors import InputError
-from comex_fast.presets import planned_again, preset
+from comex_fast.settings import checks
+from comex_fast.settings.groups import Execution
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from comex_fast.evaluation.summary import Summary
     from comex_fast.inference.classifier import Classifier
     from comex_fast.jobs.python_inputs import PythonInputs
-    from comex_fast.method.extensions import BatchFunction
+    from comex_fast.methods.hooks import BatchFunction
+    from comex_fast.methods.method import Method
     from comex_fast.review.questions import Question
     from comex_fast.review.reviewing import Review
 
@@ -30,6 +31,7 @@ def train(
     unlabelled: Any = None,
     truth: Any = None,
     encoder: "str | nn.Module | None" = None,
+    method: "str | type[Method] | None" = None,
     extra_loss: "BatchFunction | None" = None,
     targets: "BatchFunction | None" = None,
 ) -> dict[str, Any]:
@@ -40,35 +42,22 @@ def train(
         unlabelled: A Dataset of pictures, or a folder. Any labels in it are ignored.
         truth: A label for each of `unlabelled`'s items, or a path as for the setting. It is only scored against.
         encoder: A name, or a module from [B, 3, S, S] to [B, D], which is trained in place.
+        method: A name, or a subclass of `Method`.
         extra_loss: A function from a step's `Batch` to a scalar, which is added to discovery's loss.
         targets: A function from a step's `Batch` to the novel rows' clusters, in place of the method's pseudo-labels.
 
     Under torchrun, only the first rank gets the metrics; the others get an empty dict.
     """
-    for name, function in ("extra_loss", extra_loss), ("targets", targets):
-        if function is not None and not callable(function):
-            raise InputError(f"{name} must be a function, not {type(function).__name__}")
     with interpreting_where_asked(config):
         from comex_fast.encoders.own_module import borrowed
         from comex_fast.jobs.train import train
-        from comex_fast.method.extensions import Extensions
 
-        settings, given = _sorted_out(labelled=labelled, unlabelled=unlabelled, truth=truth, encoder=encoder)
-        extensions, is_planned = Extensions(extra_loss, targets), config.preset == "frozen"
-        if labelled is not None:
-            settings["num_base_classes"] = None
-        config = planned_again(config, **settings) if is_planned else config.with_settings(**settings)
-        if extensions.are_used and "labels_from" not in config.chosen:  # They train the heads, so those answer.
-            config = config.with_settings(labels_from="heads")
-        if extensions.are_used and not config.trains:
-            raise InputError(
-                "extra_loss and targets would have no effect, because nothing trains; set labels_from='heads'"
-            )
-        if extensions.are_used and config.method == "simgcd":
-            raise InputError("extra_loss and targets extend ComEx and UNO; set method='comex'")
-        limits.check(config)
-        with borrowed(given.encoder):
-            return train(config, given._replace(extensions=extensions))
+        images = {"labelled": labelled, "unlabelled": unlabelled, "truth": truth}
+        config, inputs = _with_objects(
+            config, **images, encoder=encoder, method=method, extra_loss=extra_loss, targets=targets
+        )
+        with borrowed(inputs.encoder):
+            return train(config, inputs)
 
 
 def sweep(
@@ -78,14 +67,23 @@ def sweep(
     *,
     ablation: bool = False,
     pretrain_each_seed: bool = False,
+    **objects: Any,
 ) -> "Summary":
-    """Train each combination of the `grid`'s values with each seed under `out`, and write the summaries there."""
-    limits.check(config)
+    """Train each combination of the `grid`'s values with each seed under `out`, and write the summaries there.
+
+    `objects` are the further arguments of `train`. Each run trains its own copy of a module. The grid's `method` takes
+    classes beside names.
+    """
     with interpreting_where_asked(config):
         from comex_fast.jobs.sweep import sweep, variants
+        from comex_fast.methods.built_in import check_own
 
         values = {name: list(own) for name, own in (grid or {}).items()}
-        return sweep(config, seeds, variants(config, ablation, values), pretrain_each_seed)
+        for method in values.get("method", ()):
+            if not isinstance(method, str):
+                check_own(method)
+        config, inputs = _with_objects(config, **objects)
+        return sweep(config, seeds, variants(config, ablation, values), pretrain_each_seed, inputs)
 
 
 def evaluate(run: str | Path, on: str | Path | None = None, **settings: Any) -> dict[str, Any]:
@@ -99,12 +97,12 @@ def evaluate(run: str | Path, on: str | Path | None = None, **settings: Any) -> 
     from comex_fast.runs.folder import RunFolder
 
     objects = {name: settings[name] for name in ("labelled", "unlabelled", "truth", "encoder") if name in settings}
-    standing_in, given = _sorted_out(**objects)
+    standing_in, inputs = _sorted_out(**objects)
     if on is not None:
         from comex_fast.jobs.evaluate_on import evaluate_on
 
-        return evaluate_on(RunFolder(run), os.fspath(on), settings.get("device", "auto"), given.encoder)
-    return evaluate(RunFolder(run), settings | standing_in, given)
+        return evaluate_on(RunFolder(run), os.fspath(on), settings.get("device", "auto"), inputs.encoder)
+    return evaluate(RunFolder(run), settings | standing_in, inputs)
 
 
 def load(run: str | Path, device: str = "cpu", *, encoder: "nn.Module | None" = None) -> "Classifier":
@@ -161,7 +159,7 @@ def embed(
     from comex_fast.jobs.embed import embed
     from comex_fast.runs.folder import RunFolder
 
-    chosen, given = _sorted_out(encoder=encoder)
+    chosen, inputs = _sorted_out(encoder=encoder)
     chosen |= {
         name: value for name, value in (("image_size", image_size), ("cache_dir", cache_dir)) if value is not None
     }
@@ -171,9 +169,9 @@ def embed(
         config = run.read_config().with_settings(**vars(Execution()) | settings | chosen)
     else:
         run, config = None, preset("frozen", **settings | chosen)
-    limits.check(config)
-    with borrowed(given.encoder):
-        return embed(images, config, given.encoder, run)
+    checks.check(config)
+    with borrowed(inputs.encoder):
+        return embed(images, config, inputs.encoder, run)
 
 
 @contextmanager
@@ -204,17 +202,46 @@ def _can_interpret(config: Config) -> bool:
     return triton_is_interpreted()
 
 
+def _with_objects(
+    config: Config, extra_loss: Any = None, targets: Any = None, **objects: Any
+) -> "tuple[Config, PythonInputs]":
+    """The checked settings and inputs of a run that gets these arguments of `train`."""
+    from comex_fast.methods.hooks import Hooks
+
+    hooks = Hooks(extra_loss, targets)
+    for name, function in hooks._asdict().items():
+        if function is not None and not callable(function):
+            raise InputError(f"{name} must be a function, not {type(function).__name__}")
+    settings, inputs = _sorted_out(**objects)
+    if objects.get("labelled") is not None:
+        settings["num_base_classes"] = None
+    if config.own_method and inputs.method is None:
+        raise InputError(f"these settings are of the method {config.own_method}; pass its class as method=...")
+    config = planned_again(config, **settings) if config.preset == "frozen" else config.with_settings(**settings)
+    if hooks != Hooks() and "labels_from" not in config.chosen:  # They train the heads, so those answer.
+        config = config.with_settings(labels_from="heads")
+    if (hooks != Hooks() or inputs.method) and not config.trains:
+        raise InputError(
+            "method, extra_loss and targets would have no effect, because nothing trains; set labels_from='heads'"
+        )
+    checks.check(config)
+    return config, inputs._replace(hooks=hooks)
+
+
 def _sorted_out(**arguments: Any) -> "tuple[dict[str, Any], PythonInputs]":
     """Names and paths as settings, and the other arguments as the objects that a job is given."""
     from torch import nn
 
     from comex_fast.data.finding.datasets import Datasets
     from comex_fast.jobs.python_inputs import PythonInputs
+    from comex_fast.methods.built_in import check_own
 
     settings = {name: value for name, value in arguments.items() if isinstance(value, str | os.PathLike)}
     objects = {name: value for name, value in arguments.items() if name not in settings}
     module = objects.pop("encoder", None)
     if not (module is None or isinstance(module, nn.Module)):
         raise InputError(f"encoder must be a name or an nn.Module, not {type(module).__name__}")
-    given = PythonInputs(Datasets(**objects), module)
-    return settings | given.settings(), given
+    if (method := objects.pop("method", None)) is not None:
+        check_own(method)
+    inputs = PythonInputs(Datasets(**objects), module, method)
+    return settings | inputs.settings(), inputs

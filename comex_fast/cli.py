@@ -15,12 +15,15 @@ import tyro
 from PIL import Image
 from tyro.conf import Positional
 
-from comex_fast import api, limits, official_cli
-from comex_fast.config import LOCATIONS, MODULE, NAMES, Config, Execution, flag
+from comex_fast import api, official_cli
+from comex_fast.config import NAMES, Config, planned_again, preset
 from comex_fast.errors import InputError, Stopped, TrainingError
 from comex_fast.evaluation.metrics_text import results_table
 from comex_fast.files import check_replaceable
-from comex_fast.presets import PRESETS, planned_again, preset
+from comex_fast.settings import checks
+from comex_fast.settings.bounds import MAX_PIXELS
+from comex_fast.settings.groups import LOCATIONS, MODULE, Execution, flag
+from comex_fast.settings.presets import PRESETS
 
 PROGRAM = "comex-fast"
 
@@ -305,7 +308,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger = logging.getLogger("comex_fast")
     logger.setLevel(logging.INFO)
     logger.handlers = [logging.StreamHandler()]
-    Image.MAX_IMAGE_PIXELS = limits.MAX_PIXELS // 2  # Pillow warns above this, and refuses twice as many.
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns above this, and refuses twice as many.
     try:
         if name not in COMMANDS:
             raise InputError(f"there is no command {name!r}; choose from {', '.join(COMMANDS)}")
@@ -328,7 +331,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 @contextmanager
 def _own_process(config: Config) -> Iterator[None]:
     """Check the settings, and tune this process for training on them."""
-    limits.check(config)
+    checks.check(config)
     with api.interpreting_where_asked(config):
         from comex_fast.machine.process import keep_freed_memory
         from comex_fast.machine.runtime import find_device
@@ -354,7 +357,10 @@ def _defaults(arguments: list[str]) -> tuple[Config, list[str]]:
     has_module = description["settings"]["encoder"].startswith(MODULE) and not any(
         word.partition("=")[0] == "--encoder" for word in arguments
     )
-    if code := [name for name in ("extra_loss", "targets") if description.get(name)] + ["encoder"] * has_module:
+    if (
+        code := [name for name in ("method", "extra_loss", "targets") if description.get(name)]
+        + ["encoder"] * has_module
+    ):
         raise InputError(
             f"--config {stored.config} is of a run that was given its own {' and '.join(code)} from Python, and code "
             "is not stored. Repeat it with comex_fast.train"

@@ -6,9 +6,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from comex_fast.config import Config
+from comex_fast.config import Config, preset
 from comex_fast.errors import InputError
-from comex_fast.presets import preset
 
 # Official flag: our setting, and the official default.
 _SHARED: dict[str, tuple[str, Any]] = {

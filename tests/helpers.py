@@ -2,24 +2,32 @@
 
 import csv
 import hashlib
+import json
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch import nn
 
+import comex_fast
 from comex_fast import preset
 from comex_fast.cli import main
-from comex_fast.config import flag
 from comex_fast.csv_output import write_csv
+from comex_fast.encoders import from_scratch
+from comex_fast.encoders.encoder import Encoder
 from comex_fast.jobs.opening import new_model, open_feed, read_task
 from comex_fast.machine.process import started
+from comex_fast.settings.groups import flag
+from comex_fast.training.step import Step
 from comex_fast.training.trainer import Trainer
 from comex_kernels.backends import HAS_TRITON
 
@@ -56,6 +64,32 @@ def trainer_for(config):
     with started(config.execution) as machine:
         (task, _), model = read_task(config, machine), new_model(config, machine)
         yield Trainer(config, machine, model, open_feed(task, model, config, machine)), task
+
+
+def without_batch_norm(preprocessing):
+    """Each rank's batch-norm statistics are its own, and nothing else should differ."""
+    return Encoder(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten()), 144, preprocessing)
+
+
+def stored_curve(out, **settings):
+    """Trains two rounds of stored targets."""
+    own = {"target_epochs": 2, "epochs": 4, "views": 1, "queue_size": 0, "base_share": 0.375, "equal_classes": True}
+    own |= {"label_smoothing": 0.2, "noise": 0.0, "base_lr": 0.02, "log_every": 1, "calibrate": False}
+    with patch.dict(from_scratch.FROM_SCRATCH, convnet=without_batch_norm):
+        comex_fast.train(tiny(out, **own | settings))
+
+
+def assert_follows_the_stored_curve(run):
+    losses = [json.loads(line)["loss"] for line in (run / "log.jsonl").read_text().splitlines()]
+    expected = json.loads((Path(__file__).parent / "runs/stored_loss_curve.json").read_text())
+    assert losses == pytest.approx(expected, rel=2e-3)
+
+
+def stop_at(monkeypatch, number):
+    call, steps = Step.__call__, iter(range(1, 10**6))
+    monkeypatch.setattr(
+        Step, "__call__", lambda *own: (call(*own), next(steps) == number and signal.raise_signal(signal.SIGTERM))
+    )
 
 
 def tiny_flags(out, **settings):

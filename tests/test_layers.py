@@ -1,6 +1,10 @@
 """Imports run one way, as docs/architecture.md draws them."""
 
 import ast
+import graphlib
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +17,7 @@ LAYERS = [
     "discovery",
     "encoders",
     "features",
-    "method",
+    "methods",
     "runs",
     "training",
     "inference",
@@ -24,8 +28,8 @@ LAYERS = [
 ]
 MUST_NOT_IMPORT = {
     "discovery": "machine data config files",
-    "encoders": "machine data discovery files",
-    "method": "machine data features files",
+    "encoders": "data discovery files",
+    "methods": "files",
     "inference": "training",
     "evaluation": "training",
     "report": "training",
@@ -33,16 +37,19 @@ MUST_NOT_IMPORT = {
 }
 
 
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
 def imported(folder):
-    for path in folder.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from (prefix + alias.name for alias in node.names)
+    return [name for path in folder.rglob("*.py") for name in imported_by(path)]
 
 
 def test_every_package_has_its_place():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == {*LAYERS}
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == {*LAYERS, "settings"}
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -55,3 +62,34 @@ def test_a_layer_imports_nothing_above_it(layer):
 def test_the_kernels_stand_alone():
     assert [name for name in imported(PACKAGE.parent / "kernels") if name.startswith(("comex_fast", "bench"))] == []
     assert not (PACKAGE.parent / "kernels/__init__.py").exists()
+
+
+def imports_by_module():
+    """Those under TYPE_CHECKING and inside functions count too."""
+    roots = {PACKAGE: PACKAGE.parent, PACKAGE.parent / "bench": PACKAGE.parent}
+    roots[PACKAGE.parent / "kernels/comex_kernels"] = PACKAGE.parent / "kernels"
+    files = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+        for folder, root in roots.items()
+        for path in folder.rglob("*.py")
+    }
+    return {
+        module: {name if name in files else name.rpartition(".")[0] for name in imported_by(path)} & files.keys()
+        for module, path in files.items()
+    }
+
+
+def test_there_is_no_circle_of_imports():
+    graph = imports_by_module()
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph) > 200
+
+
+def test_only_the_methods_package_names_a_method():
+    names = re.compile(r"""["'](comex|uno|simgcd)["']|\b(Uno|SimGcd|StoredTargets|ExpertLoss)\b|ComEx\(""")
+    others = [path for path in PACKAGE.rglob("*.py") if "methods" not in path.relative_to(PACKAGE).parts]
+    assert [path.name for path in others if names.search(path.read_text(encoding="utf-8"))] == []
+
+
+def test_the_settings_are_few_and_load_no_torch():
+    code = "import sys, comex_fast; assert len(comex_fast.Config().settings()) < 90 and 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=PACKAGE.parent)

@@ -17,8 +17,8 @@ from PIL import Image
 
 import comex_fast
 from comex_fast import InputError
-from comex_fast.config import Preprocessing
 from comex_fast.encoders.hub import build_encoder
+from comex_fast.settings.groups import Preprocessing
 from helpers import PROGRAM, read_rows, tiny, tiny_flags, write_tree
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it caps memory with ulimit")

@@ -110,7 +110,7 @@ def test_a_cut_model_is_named(own_album, capsys):
     assert command("refine", model.parent) == 2 and "model.safetensors is damaged" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flags", ["--muon-lr 0.2", "--warmup-share 0.1 --warmup-epochs 1"])
+@pytest.mark.parametrize("flags", ["--muon-lr 0.2", "--entropy-weight 1"])
 def test_a_flag_without_effect_is_named(flags, tmp_path, capsys):
     assert command("train", *tiny_flags(tmp_path, epochs=0), *flags.split()) == 0
     assert f"{flags.split()[-2]} has no effect" in capsys.readouterr().err

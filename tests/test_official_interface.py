@@ -13,8 +13,8 @@ from bench.baseline import BaselineHeads
 from comex_fast import InputError, official_cli, preset
 from comex_fast.cli import main
 from comex_fast.encoders.encoder import Encoder
-from comex_fast.method.model import ModelWithHeads
-from comex_fast.method.official_names import official_state
+from comex_fast.methods.model import ModelWithHeads
+from comex_fast.methods.official_names import official_state
 from comex_fast.training.pretrained import load_pretrained
 from helpers import tiny, write_tree
 from test_official_parity import FILES

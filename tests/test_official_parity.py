@@ -12,10 +12,13 @@ from torch import nn
 from comex_fast import Config
 from comex_fast.machine.runtime import Runtime
 from comex_fast.machine.world import World
-from comex_fast.method.experts import Experts
-from comex_fast.method.objective import Discovery
-from comex_fast.method.official_names import expert_tensors
-from comex_fast.ops import Ops
+from comex_fast.methods.batch import Rows
+from comex_fast.methods.comex import ComEx
+from comex_fast.methods.experts import Experts
+from comex_fast.methods.method import Setup
+from comex_fast.methods.official_names import expert_tensors
+from comex_fast.methods.ops import Ops
+from comex_fast.training.optimisers import Rates
 from comex_fast.training.step import Step
 
 FILES = sorted(Path(os.environ.get("COMEX_PARITY_DIR", Path(__file__).parent / "parity")).glob("*.npz"))
@@ -42,15 +45,16 @@ def test_replay(path, backend, device):
         tensor.copy_(torch.from_numpy(recording[f"initial/{name}"]))
 
     ops = Ops.on(backend)
-    objective, outcomes = Discovery(experts, config.objective, ops), []
+    objective, outcomes = ComEx(Setup(config, experts, ops)), []
     objective.register_forward_hook(lambda module, inputs, outcome: outcomes.append(outcome))
     runtime = Runtime(device, "fp32", backend, "torch", compile=False, cuda_graph=False, workers=1)
-    step = Step(nn.Identity(), objective, runtime, World(), config.schedule.momentum, config.schedule.weight_decay)
+    step = Step(nn.Identity(), objective, runtime, World(), Rates(config.schedule, config.schedule.weight_decay))
     step.learning_rate.fill_(rate)
 
     for index, loss in enumerate(recording["loss"]):
         features = torch.tensor(recording["features"][index], dtype=torch.float32, device=device, requires_grad=True)
-        step([torch.tensor(recording["labels"][index], device=device), features])
+        labels = torch.tensor(recording["labels"][index], device=device)
+        step([*Rows.unplaced(labels, features.shape[1] - len(labels)), features])
         assert_matches(outcomes[-1].loss, loss, f"loss of step {index}")
         assert_matches(features.grad, recording["features_grad"][index], f"feature gradient of step {index}")
         for key, targets in zip(("targets", "targets_over"), outcomes[-1].targets, strict=True):

@@ -18,13 +18,14 @@ from torch import nn
 from torchvision.datasets import ImageFolder
 
 import comex_fast
-from comex_fast import InputError, limits, preset
+from comex_fast import InputError, preset
 from comex_fast.data import packing
 from comex_fast.data.decoding.pictures import read_picture
 from comex_fast.data.decoding.probing import Kind, probe
 from comex_fast.data.finding.index import index_folder
 from comex_fast.data.finding.sources import load_benchmark
 from comex_fast.features import store, token_store
+from comex_fast.settings import checks
 from comex_kernels import queue_aggregate, swapped_cross_entropy
 from helpers import command, photo, tiny, tiny_flags, write_tree
 
@@ -282,10 +283,10 @@ def test_a_held_token_lock_is_named(tmp_path, caplog):
 @pytest.mark.parametrize("name", ["small", "cifar10", "digits"])
 def test_the_defaults_follow_a_large_image_size(name):
     for config in preset(name, image_size=224), preset(name).with_settings(image_size=224):
-        limits.check(config)
+        checks.check(config)
         assert config.architecture.encoder != "convnet"
-    with pytest.raises(InputError, match="--pad-prob"):
-        limits.check(preset(name, image_size=224, pad_prob=0.5))
+    with pytest.raises(InputError, match="pad_prob"):
+        checks.check(preset(name, image_size=224, pad_prob=0.5))
 
 
 def test_pretrain_takes_no_compile_and_warns_only_of_flags_that_were_given(tmp_path, capsys):

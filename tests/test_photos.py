@@ -15,9 +15,9 @@ from torch import nn
 import comex_fast
 from comex_fast import InputError
 from comex_fast.cli import main
-from comex_fast.config import Preprocessing
 from comex_fast.encoders.hub import build_encoder
 from comex_fast.jobs import fitting
+from comex_fast.settings.groups import Preprocessing
 from helpers import KNOWN, PILE, album_config, assert_same_weights, photo, read_rows, scene
 
 
@@ -83,7 +83,7 @@ def test_photos_cache_one_augmented_view_unless_told_otherwise():
     def views(**settings):
         return comex_fast.preset(labelled="known", unlabelled="pile", **settings).architecture.frozen_views
 
-    assert (views(), views(frozen_views=4), views(recipe="fine-tune"), views(name="small")) == (1, 4, 0, 0)
+    assert (views(), views(frozen_views=4), views(recipe="last-blocks"), views(name="small")) == (1, 4, 0, 0)
 
 
 def test_neither_truth_nor_the_piles_folders_steer_training(album, dinov2, tmp_path):
@@ -173,10 +173,9 @@ def test_one_labelled_image_and_two_others_from_the_command_line(dinov2, tmp_pat
     assert len(read_rows(Path("frozen-seed0/assignments.csv"))) == 2
 
 
-@pytest.mark.parametrize(("recipe", "first_tuned"), [("last-blocks", "layer.1."), ("fine-tune", "cls_token")])
-def test_tuning_changes_the_encoder_from_the_chosen_block_on(recipe, first_tuned, album, dinov2, tmp_path):
-    blocks = {"tune_blocks": 1} if recipe == "last-blocks" else {}
-    config = album_config(album, dinov2, tmp_path, recipe=recipe, epochs=2, pretrain_epochs=1, **blocks)
+@pytest.mark.parametrize(("blocks", "first_tuned"), [(1, "layer.1."), (None, "cls_token")])
+def test_tuning_changes_the_encoder_from_the_chosen_block_on(blocks, first_tuned, album, dinov2, tmp_path):
+    config = album_config(album, dinov2, tmp_path, recipe="last-blocks", epochs=2, pretrain_epochs=1, tune_blocks=blocks)
     comex_fast.train(config)
     before, after = build_encoder(dinov2, Preprocessing(16)).state_dict(), load_file(tmp_path / "model.safetensors")
     changed = [name for name, tensor in before.items() if not torch.equal(tensor, after[f"encoder.{name}"])]

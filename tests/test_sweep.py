@@ -8,9 +8,9 @@ from PIL import Image
 from comex_fast import preset
 from comex_fast.cli import main
 from comex_fast.evaluation.metrics_text import PROTOCOLS
-from comex_fast.evaluation.published import published
 from comex_fast.evaluation.summary import Row, write_summary
 from comex_fast.jobs.sweep import variants
+from comex_fast.methods.published import published
 from helpers import photo, tiny_flags, write_tree
 
 

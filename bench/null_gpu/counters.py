@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from bench.null_gpu import LIBRARY
 
 # In the order of streams.h.
-_NAMES = "kernels", "copies", "collectives", "syncs", "captures", "replays", "on_default_stream", "violations"
+_NAMES = ["kernels", "copies", "collectives", "syncs", "captures", "replays", "on_default_stream", "violations"]
+_NAMES += ["captured_kernels", "bytes_to_host"]
 
 
 def totals() -> Counter[str]:

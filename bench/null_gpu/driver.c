@@ -49,6 +49,7 @@ static int device_attribute(CUdevice_attribute attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return 9;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return 132;
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE: return 32;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X: return INT32_MAX;
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return 1024;
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR: return 2048;
     case CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR: return 32;
@@ -187,7 +188,10 @@ int cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind
     bool is_captured = enqueue(stream, COPIES);
     if (is_captured && kind != cudaMemcpyDeviceToDevice)
         violate("a copy to or from the host was captured, and a replay would use the same host address");
-    if (!is_captured && is_worth_writing(size)) memmove(to, from, size);
+    bool is_to_host = kind == cudaMemcpyDeviceToHost;
+    __atomic_add_fetch(&null_gpu_counters[BYTES_TO_HOST], is_to_host * size, __ATOMIC_RELAXED);
+    if (is_to_host && getenv("NULL_GPU_READS_ZEROS")) memset(to, 0, size);
+    else if (!is_captured && is_worth_writing(size)) memmove(to, from, size);
     return 0;
 }
 

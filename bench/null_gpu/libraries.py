@@ -1,4 +1,4 @@
-"""What the counting mode needs in place of cuDNN and of values: ops that return memory of the right shape."""
+"""What the counting mode needs in place of cuDNN, cuSOLVER and of values: ops that return memory of the right shape."""
 
 import warnings
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ def install() -> None:
         _overrides.impl("convolution_backward", _convolution_backward, "CUDA")
         _overrides.impl("cudnn_batch_norm", _batch_norm, "CUDA")
         _overrides.impl("cudnn_batch_norm_backward", _batch_norm_backward, "CUDA")
+        _overrides.impl("_linalg_eigh", _eigh, "CUDA")
     # It compares numbers that only a kernel would have written.
     torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
 
@@ -36,6 +37,12 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) 
 def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> tuple[Tensor | None, ...]:
     shapes, wanted = (x.shape, weight.shape, weight.shape[:1]), options[-1]
     return tuple(_written(x, shape) if is_wanted else None for shape, is_wanted in zip(shapes, wanted, strict=True))
+
+
+def _eigh(matrix: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """Torch waits for cuSOLVER's verdict."""
+    torch.cuda.current_stream().synchronize()
+    return _written(matrix, matrix.shape[:-1]), _written(matrix, matrix.shape)
 
 
 def _batch_norm(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:

@@ -61,6 +61,7 @@ bool enqueue(void *stream, enum Counter counter) {
     }
     capture.clocks[index].work[index]++;
     capture.graph->nodes++;
+    null_gpu_counters[CAPTURED_KERNELS] += counter == KERNELS;
     capture.graph->has_collectives |= counter == COLLECTIVES;
     return true;
 }

@@ -3,7 +3,11 @@
 #include <stdbool.h>
 
 // counters.py lists these in the same order.
-enum Counter { KERNELS, COPIES, COLLECTIVES, SYNCS, CAPTURES, REPLAYS, ON_DEFAULT_STREAM, VIOLATIONS, COUNTERS };
+enum Counter {
+    KERNELS, COPIES, COLLECTIVES, SYNCS, CAPTURES, REPLAYS, ON_DEFAULT_STREAM, VIOLATIONS, CAPTURED_KERNELS,
+    BYTES_TO_HOST, COUNTERS
+};
+extern long null_gpu_counters[COUNTERS];
 
 // Count one piece of work. Returns whether it was captured, in which case it must not run now.
 bool enqueue(void *stream, enum Counter counter);

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-_CHUNK = 256
+_CHUNK, _CELLS_ON_A_CARD = 256, 2**27
 _ROWS_IN_A_CELL, _FEWEST_CELLS, _CELL_ROUNDS = 500, 10, 3
 
 
@@ -13,10 +13,17 @@ def nearest(units: Tensor, count: int, queries: Tensor | None = None) -> tuple[T
 
     Both are [N, at most count], nearest first, on the CPU. With `queries`, they have a row for each of those instead.
     """
+    cosines, neighbours = nearest_there(units, count, queries)
+    return cosines.cpu(), neighbours.cpu()
+
+
+def nearest_there(units: Tensor, count: int, queries: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """As `nearest`, on the rows' own device."""
     count, queries = min(count, len(units)), units if queries is None else queries
-    cosines, neighbours = torch.empty(len(queries), count), torch.empty(len(queries), count, dtype=torch.long)
-    for start in range(0, len(queries), _CHUNK):
-        chunk = slice(start, start + _CHUNK)
+    shape, rows = (len(queries), count), _CHUNK if units.is_cpu else max(_CHUNK, _CELLS_ON_A_CARD // len(units))
+    cosines, neighbours = units.new_empty(shape, dtype=torch.float32), units.new_empty(shape, dtype=torch.long)
+    for start in range(0, len(queries), rows):
+        chunk = slice(start, start + rows)
         cosines[chunk], neighbours[chunk] = (queries[chunk] @ units.T).topk(count)
     return cosines, neighbours
 

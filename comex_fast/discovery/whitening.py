@@ -30,8 +30,9 @@ def within_class_whitening(rows: Tensor, labels: Tensor, shrinkage: float) -> Te
     `shrinkage` of the covariance is replaced by a sphere, so that a few labelled images cannot distort much.
     """
     counts = labels.bincount().clamp(min=1)[:, None]
+    labels, counts = (own.to(rows.device, non_blocking=True) for own in (labels, counts))
     centres = rows.new_zeros(len(counts), rows.shape[1]).index_add(0, labels, rows) / counts
     deviations = rows - centres[labels]
     variances, axes = torch.linalg.eigh(deviations.T @ deviations / len(rows))
-    sphere = variances.mean() if variances.mean() > 1e-12 else 1 / len(variances)  # One image a class has none.
+    sphere = variances.mean().where(variances.mean() > 1e-12, 1 / len(variances))  # One image a class has none.
     return axes * ((1 - shrinkage) * variances + shrinkage * sphere).rsqrt() @ axes.T

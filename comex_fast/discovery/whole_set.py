@@ -1,5 +1,6 @@
 """Clusters of the whole novel set, in a space that the base classes have taught what to ignore."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize, one_hot, pad
 
 from comex_fast.discovery.matching import best_pairs
-from comex_fast.discovery.neighbours import graph_degree, nearest
+from comex_fast.discovery.neighbours import graph_degree, nearest_there
 from comex_fast.discovery.whitening import within_class_whitening
 
 _SHRINKAGE = 0.1
@@ -50,9 +51,9 @@ def neighbours_of(units: Tensor, classes: int) -> Tensor:
     CSLS (Conneau et al. 2018).
     """
     count = graph_degree(len(units), _NEIGHBOURS, classes)
-    crowding = nearest(units, count)[0].mean(1, keepdim=True).to(units.device)
+    crowding = nearest_there(units, count)[0].mean(1, keepdim=True)
     discounted = torch.cat([units, -_HUB_DISCOUNT * crowding], 1)
-    return nearest(discounted, count, pad(units, (0, 1), value=1))[1].to(units.device)
+    return nearest_there(discounted, count, pad(units, (0, 1), value=1))[1]
 
 
 def assigned(logits: Tensor, balance: float, iterations: int, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -73,8 +74,10 @@ def assigned(logits: Tensor, balance: float, iterations: int, scales: Tensor | N
 class Clusterer:
     """For unit rows [N, D] of so many classes. Assignments are [N, K], with rows that sum to 1."""
 
-    def __init__(self, units: Tensor, classes: int, seed: int) -> None:
+    def __init__(self, units: Tensor, classes: int, seed: int, replayed: Callable = lambda work: work) -> None:
+        """`replayed` may turn a function into one that is faster to repeat, and that writes over its last results."""
         self.classes, self.generator = classes, torch.Generator().manual_seed(seed)
+        self._vote, self._move_centres = replayed(_vote), replayed(_move_centres)
         self.neighbours = neighbours_of(units, classes)
         self.units = normalize(embedding_bag(self.neighbours, units), dim=-1)
         """Each row averaged with its nearest rows, which keeps what they share."""
@@ -94,8 +97,9 @@ class Clusterer:
         if start is not None:
             return self._settled(normalize(start.T @ self.units, dim=-1), balance, LATER_ROUNDS)[0]
         draws = (torch.randperm(max(len(self.units), count), generator=self.generator)[:count] for _ in range(starts))
-        outcomes = [self._settled(self.units[rows % len(self.units)], balance, FIRST_ROUNDS) for rows in draws]
-        return max(outcomes, key=lambda outcome: float(outcome[1]))[0]
+        firsts = (self.units[rows.to(self.units.device, non_blocking=True) % len(self.units)] for rows in draws)
+        cosines, fits = zip(*(self._settled(centres, balance, FIRST_ROUNDS) for centres in firsts), strict=True)
+        return cosines[int(torch.stack(fits).argmax())]
 
     def joined(self, over_clusters: Tensor, earlier: Tensor | None) -> Tensor:
         """Assignments to the classes, from joining the over-clusters that are most linked, by average linkage.
@@ -116,39 +120,46 @@ class Clusterer:
 
     def best_voted(self, starts: list[Tensor], balance: Balance) -> Tensor:
         """The votes' result from the best of these starts. k-means can lose good clusters, so others compete."""
-        return max((self.voted(start, balance) for start in starts), key=self._merit)
+        outcomes = [self.voted(start, balance) for start in starts]
+        merits = torch.stack([self._merit(outcome) for outcome in outcomes]).tolist()
+        return outcomes[merits.index(max(merits))]
 
     def voted(self, assignments: Tensor, balance: Balance) -> Tensor:
         """After rounds in which each row takes its neighbours' votes.
 
         k-means draws a flat border halfway between two centres. Votes move it to where few neighbours lie across it.
         """
-        scales = None
+        scales = assignments.new_ones(assignments.shape[1])
         for _ in range(_VOTES):
-            votes = embedding_bag(self._voters, assignments, self._offsets) + _LEAST_VOTE
-            assignments, scales = assigned(_SHARPENING * votes.log(), balance.in_votes, _ITERATIONS_IN_A_VOTE, scales)
-        return assignments
+            assignments, scales = self._vote(self._voters, self._offsets, assignments, scales, balance.in_votes)
+        return assignments.clone()
 
     def _settled(self, centres: Tensor, balance: Balance, rounds: int) -> tuple[Tensor, Tensor]:
         """The cosines, and how well they fit."""
-        scales = None
+        scales = centres.new_ones(len(centres))
         for _ in range(rounds):
-            plan, scales = assigned(
-                self.units @ (centres.T / _EPSILON), balance.in_kmeans, _ITERATIONS_IN_A_ROUND, scales
-            )
-            centres = normalize(plan.T @ self.units, dim=-1)
+            centres, scales, plan = self._move_centres(self.units, centres, scales, balance.in_kmeans)
         cosines = self.units @ centres.T
         return cosines, (plan * cosines).sum()
 
-    def _merit(self, assignments: Tensor) -> tuple[int, float]:
+    def _merit(self, assignments: Tensor) -> Tensor:
         """The clusters in use, and then how much more often neighbours share one than chance has it (Cohen's kappa).
 
         Modularity would rather cut a large class in two than keep two small ones apart.
         """
         clusters = assignments.argmax(1)
-        shares = clusters.bincount() / len(clusters)
-        agreement, chance = (
-            float((clusters[self.neighbours] == clusters[:, None]).float().mean()),
-            float(shares @ shares),
-        )
-        return int(shares.count_nonzero()), (agreement - chance) / max(1 - chance, 1e-9)
+        shares = one_hot(clusters, assignments.shape[1]).sum(0) / len(clusters)
+        agreement, chance = (clusters[self.neighbours] == clusters[:, None]).float().mean(), shares @ shares
+        return torch.stack([(shares > 0).sum(), (agreement - chance) / (1 - chance).clamp(min=1e-9)])
+
+
+def _vote(
+    voters: Tensor, offsets: Tensor, assignments: Tensor, scales: Tensor, balance: float
+) -> tuple[Tensor, Tensor]:
+    votes = embedding_bag(voters, assignments, offsets) + _LEAST_VOTE
+    return assigned(_SHARPENING * votes.log(), balance, _ITERATIONS_IN_A_VOTE, scales)
+
+
+def _move_centres(units: Tensor, centres: Tensor, scales: Tensor, balance: float) -> tuple[Tensor, Tensor, Tensor]:
+    plan, scales = assigned(units @ (centres.T / _EPSILON), balance, _ITERATIONS_IN_A_ROUND, scales)
+    return normalize(plan.T @ units, dim=-1), scales, plan

@@ -1,14 +1,17 @@
 """What every encoder offers."""
 
+import copy
 from collections import defaultdict
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from comex_fast.config import Preprocessing
+from comex_fast.encoders.ops import EncoderOps
 from comex_fast.errors import InputError
+from comex_fast.machine.flop import count_flop
+from comex_fast.settings.groups import Preprocessing
 
 
 class Encoder(nn.Module):
@@ -23,22 +26,40 @@ class Encoder(nn.Module):
         """Anything beyond its layers and weights that tells it from another encoder."""
         self.revision: str | None = None
         """Its commit on the hub."""
+        self._flop: dict[tuple[int, bool], int] = {}
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
 
-    def summary(self, images: Tensor) -> Tensor:
-        """[N, dim + any width]: the features, and then what it knows of classes that it was not trained on.
+    def summary(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The features, and as float32 [N, any width] what it knows of classes that it was not trained on.
 
         The last layer is shaped by the base classes, so the layers before it join in where the network offers them.
         Square roots keep a few strong responses from outweighing the rest, and an image's mirror counts as much as it.
         """
         both, with_layers = (images, images.flip(3)), getattr(self.network, "with_layers", None)
         if with_layers is None:
-            plain, mirrored = (self(view).float() for view in both)
-            return torch.cat([plain, (plain + mirrored) / 2], 1)
+            features, mirrored = map(self, both)
+            return features, (features.float() + mirrored.float()) / 2
         (features, plain), (_, mirrored) = map(with_layers, both)
-        return torch.cat([features.float(), ((plain.float() + mirrored.float()) / 2).sqrt()], 1)
+        means = (plain.float() + mirrored.float()) / 2
+        return features, means.abs().sqrt().copysign(means)
+
+    def use(self, ops: EncoderOps) -> Self:
+        if isinstance(getattr(self.network, "ops", None), EncoderOps):
+            self.network.ops = ops  # type: ignore[assignment]
+        return self
+
+    def image_flop(self, size: int | None = None, *, trains: bool = False) -> int:
+        """One image's pass, and back if it `trains`. It is counted on a copy, once for each size."""
+        size = size or self.preprocessing.image_size
+        if (size, trains) not in self._flop:
+            own = copy.deepcopy(self).use(EncoderOps.on("torch")).train(trains)
+            device = next(chain(own.parameters(), own.buffers()), torch.empty(0)).device
+            images = torch.zeros(2, size, size, 3, device=device).permute(0, 3, 1, 2)  # A batch norm needs two.
+            with torch.set_grad_enabled(trains), torch.random.fork_rng([device] if device.type == "cuda" else []):
+                self._flop[size, trains] = count_flop(lambda: _both_ways(own(images))) // 2
+        return self._flop[size, trains]
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -83,6 +104,11 @@ def check_steady(features: Tensor, again: Tensor, name: str) -> None:
     """For two passes over the same images, in evaluation mode."""
     if not torch.allclose(features, again, rtol=1e-3, atol=1e-4, equal_nan=True):
         raise InputError(f"cannot use {name}: it draws random numbers, so a picture has no one feature")
+
+
+def _both_ways(features: Tensor) -> None:
+    if features.requires_grad:
+        features.sum().backward()
 
 
 def _size(layer: nn.Module) -> int:

@@ -1,15 +1,16 @@
 """The encoders that train from scratch."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 from torch import nn
 
-from comex_fast.config import Architecture, Preprocessing
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.patch_whitening import PatchWhitening
 from comex_fast.encoders.poolnet import Layer, PoolNet
 from comex_fast.encoders.resnet import ResNet18
+from comex_fast.settings.groups import Architecture, Preprocessing
 
 
 def resnet18(preprocessing: Preprocessing) -> Encoder:
@@ -42,8 +43,9 @@ def slimnet(preprocessing: Preprocessing) -> Encoder:
     return _strided((32, 32, 64, 64, 128, 256), preprocessing)
 
 
-def with_patch_whitening(encoder: Encoder) -> Encoder:
-    """`smallnet` or `slimnet`, with its first layer replaced."""
+def _whitened(build: Callable[[Preprocessing], Encoder], preprocessing: Preprocessing) -> Encoder:
+    """`smallnet` or `slimnet` with its first layer replaced, as the small fast runs of releases 0.1 and 0.2 hold."""
+    encoder = build(preprocessing)
     first = next(layer for layer in encoder.modules() if isinstance(layer, nn.Conv2d))
     encoder.network.set_submodule("0", PatchWhitening(first.out_channels))
     return encoder
@@ -71,4 +73,4 @@ def _convolution(inputs: int, outputs: int, stride: int) -> nn.Module:
 
 FROM_SCRATCH: dict[str, Callable[[Preprocessing], Encoder]] = {
     build.__name__: build for build in (resnet18, deepnet, poolnet, smallnet, slimnet, convnet)
-}
+} | {f"whitened-{build.__name__}": partial(_whitened, build) for build in (smallnet, slimnet)}

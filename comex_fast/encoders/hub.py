@@ -12,11 +12,11 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from comex_fast.config import MODULE, Preprocessing
 from comex_fast.encoders.encoder import Encoder, check_steady
 from comex_fast.encoders.from_scratch import FROM_SCRATCH
 from comex_fast.encoders.own_module import OwnEncoder
 from comex_fast.errors import InputError, import_extra, some_of
+from comex_fast.settings.groups import MODULE, Preprocessing
 
 _NOT_BEHAVIOUR = ("_name_or_path", "transformers_version")
 

@@ -9,6 +9,7 @@ Let X be an image's tokens after the block's first layer norm, without its gain 
 So no key and no value is ever computed, and the rest of the block runs on one row. It is exact.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -61,7 +62,7 @@ class LastBlock(nn.Module):
         super().__init__()
         layers = list(encoder.network.modules())
         blocks = [layer for layer in layers if all(_part(layer, own) for own in ("first_norm", "second_norm", "out"))]
-        self.attend = partial(class_attention, backend="torch")
+        self.attend: Callable[..., Tensor] = partial(class_attention, backend="torch")
         if blocks:
             for own in _NAMES:
                 setattr(self, own, _part(blocks[-1], own) or nn.Identity())

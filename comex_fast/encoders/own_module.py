@@ -8,9 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from comex_fast.config import Preprocessing
 from comex_fast.encoders.encoder import Encoder, check_steady
 from comex_fast.errors import InputError
+from comex_fast.settings.groups import Preprocessing
 
 
 class OwnEncoder(Encoder):
@@ -34,6 +34,9 @@ class OwnEncoder(Encoder):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images.contiguous())
+
+    def summary(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return super().summary(images.contiguous())
 
     def channels_last(self) -> Self:
         return self

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.nn.functional import max_pool2d
 
 from comex_fast.encoders import winograd
+from comex_fast.encoders.ops import EncoderOps
 from comex_fast.encoders.patch_whitening import PatchWhitening
+from comex_kernels.layer_ops import is_fusable
 
 _NORM_MOMENTUM = 0.2
 
@@ -31,9 +33,10 @@ class PoolNet(nn.Module):
         """`with_layers` gives the last `summarised` layers."""
         super().__init__()
         self.patches, self.layers, self.summarised, self.dim = patches, tuple(layers), summarised, layers[-1].channels
+        self.ops = EncoderOps.on("torch")
         widths = [len(patches.filters), *(layer.channels for layer in layers)]
         self.convolutions = nn.ModuleList(nn.Conv2d(*pair, 3, padding=1, bias=False) for pair in pairwise(widths))
-        self.norms = nn.ModuleList(nn.BatchNorm1d(width, momentum=_NORM_MOMENTUM) for width in widths[1:])
+        self.norms = nn.ModuleList(nn.BatchNorm2d(width, momentum=_NORM_MOMENTUM) for width in widths[1:])
         # Pooled ReLUs all point one way. Uncentred, their cosines take a short run many epochs to pull apart.
         self.centring = nn.BatchNorm1d(self.dim, affine=False)
 
@@ -59,7 +62,10 @@ class PoolNet(nn.Module):
                 maps = convolution(outputs[-1].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
             if layer.pools and maps.shape[down] > 1:
                 maps = _max_pooled(maps, down)
-            maps = torch.relu(norm(maps.flatten(0, 2)).view(maps.shape))
+            if is_fusable(norm) and not is_winograd:
+                maps = self.ops.norm_relu(maps.permute(0, 3, 1, 2), norm).permute(0, 2, 3, 1)
+            else:
+                maps = torch.relu(norm(maps.flatten(0, 2)[:, :, None, None]).view(maps.shape))
             outputs.append(maps + outputs[-2] if layer.has_shortcut else maps)
         return [maps.mean((down, down + 1)) for maps in outputs[-count:]]
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torchvision.models.resnet import BasicBlock, ResNet
 
-from comex_fast.ops import EncoderOps
+from comex_fast.encoders.ops import EncoderOps
 from comex_kernels.layer_ops import is_fusable
 
 

@@ -3,20 +3,13 @@
 from typing import Any
 
 import numpy as np
-from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
-from sklearn.preprocessing import normalize
 
 from comex_fast.data.task import UNKNOWN
 from comex_fast.discovery.matching import is_matched
 from comex_fast.evaluation.protocols import ProtocolAnswers
 
 Metrics = dict[str, Any]
-
-
-def kmeans_clusters(features: np.ndarray, clusters: int, seed: int) -> np.ndarray:
-    """The baseline: k-means on unit features."""
-    return KMeans(min(clusters, len(features)), n_init=10, random_state=seed).fit_predict(normalize(features))
 
 
 def matched(clusters: np.ndarray, labels: np.ndarray) -> int:

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from comex_fast.config import Config
-from comex_fast.inference.predictor import CHUNK, Predictor, agnostic_logits
+from comex_fast.inference.predictor import Predictor, agnostic_logits, chunks
 from comex_fast.inference.scores import Scores
-from comex_fast.method.model import Model, ModelWithHeads
+from comex_fast.methods.model import Model, ModelWithHeads
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,8 @@ class ProtocolAnswers:
     def of(cls, model: Model, features: Tensor, config: Config) -> Self:
         if not len(features):  # Nothing was held out, or a survey found nothing novel.
             return cls.of(model, torch.zeros(1, features.shape[1]), config).take(np.zeros(1, bool))
-        chunks = (chunk.to(model.device) for chunk in features.split(CHUNK))
-        answers = zip(*(_answers(model, chunk, config) for chunk in chunks), strict=True)
-        return cls(*(torch.cat(parts, 1).cpu().numpy() for parts in answers))
+        answers = [torch.stack(_answers(model, chunk, config)).int() for chunk in chunks(features, model)]
+        return cls(*torch.cat(answers, -1).cpu().long().numpy())
 
     def named(self, predictor: Predictor, features: Tensor) -> Self:
         """With the predictor's head answering as the user sees it, where clusters with one name are one."""

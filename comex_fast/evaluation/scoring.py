@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from comex_fast.data.task import UNKNOWN
-from comex_fast.evaluation.metrics import Metrics, kmeans_clusters, matched, score
+from comex_fast.evaluation.kmeans import kmeans_clusters
+from comex_fast.evaluation.metrics import Metrics, matched, score
 from comex_fast.evaluation.pile import named_answers, seeded_kmeans, under_one_match, under_own_names
 from comex_fast.evaluation.protocols import ProtocolAnswers
 from comex_fast.inference.predictor import Predictor
-from comex_fast.method.model import ModelWithHeads
+from comex_fast.methods.model import ModelWithHeads
 
 _CLUSTERINGS = {"kmeans", "before_discovery", "final_kmeans"}
 
@@ -84,7 +85,7 @@ def score_baselines(predictor: Predictor, base: Labelled, pile: Labelled, earlie
         before = {name: on_novel(earlier[name]) for name in ("kmeans", "first_clusters") if name in earlier}
         if "kmeans" in before:
             metrics["kmeans"] = {"novel_train": before["kmeans"]}
-        final = on_novel(kmeans_clusters(pile.features.numpy(), config.data.classes.novel, seed))
+        final = on_novel(kmeans_clusters(pile.features.to(predictor.model.device), config.data.classes.novel, seed))
         if config.architecture.frozen_views:
             metrics["kmeans"] = {"novel_train": final}
         else:
@@ -95,7 +96,7 @@ def score_baselines(predictor: Predictor, base: Labelled, pile: Labelled, earlie
         others = {"survey": earlier["survey"]} if "survey" in earlier else {}
         others |= {
             "seeded_kmeans": _seeded(predictor, base, pile),
-            "kmeans": kmeans_clusters(pile.features.numpy(), count, seed),
+            "kmeans": kmeans_clusters(pile.features.to(predictor.model.device), count, seed),
         }
         for name, clusters in others.items():
             scored = under_one_match if name == "kmeans" else under_own_names  # Plain k-means knows no class.

@@ -75,7 +75,7 @@ def write_summary(rows: Sequence[Row], folder: Path) -> Summary:
     caption += " The paper's figures are in brackets." * any(row.published for row in rows)
     text = f"{markdown_table(header, cells, 1 + len(_MADE_BY))}\n\n{caption}\n"
     markdown, latex, means, each_run, plot = (folder / name for name in _FILES)
-    for path, content in (markdown, text), (latex, f"{latex_table(header, cells, 1 + len(_MADE_BY))}\n% {caption}\n"):
+    for path, content in (markdown, text), (latex, _for_a_paper(rows, columns, caption)):
         with own_output(path), replacing(path, "w", encoding="utf-8") as file:
             file.write(content)
     with own_output(means):
@@ -96,6 +96,22 @@ def write_summary(rows: Sequence[Row], folder: Path) -> Summary:
     with own_output(plot):
         _plot(rows, plot)
     return Summary(text, {row.name: row.runs for row in rows})
+
+
+def _for_a_paper(rows: Sequence[Row], columns: dict[str, str], caption: str) -> str:
+    """What all rows share goes into the caption, and each column's best mean is bold."""
+    facts = dict(zip(_MADE_BY.values(), zip(*(row.made_by for row in rows), strict=True), strict=True))
+    caption += "".join(f" {title}: {own[0]}." for title, own in facts.items() if len(set(own)) == 1)
+    texts = {title: own for title, own in facts.items() if len(set(own)) > 1}
+    if [row.name for row in rows] != [f"method={method}" for method in texts.get("Method", ())]:
+        texts = {"Variant": tuple(row.name for row in rows)} | texts
+    figures = []
+    for metric in columns:
+        means = [row.spreads().get(metric, (-1, None))[0] for row in rows]
+        marks = ["**" if own == max(means) > min(means) else "" for own in means]
+        figures.append([mark + _cell(row, metric) + mark for row, mark in zip(rows, marks, strict=True)])
+    lines = list(zip(*texts.values(), *figures, strict=True))
+    return latex_table([*texts, *columns.values()], lines, len(texts), caption)
 
 
 def _cell(row: Row, metric: str) -> str:

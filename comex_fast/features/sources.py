@@ -10,19 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from comex_fast.config import Augmentation
 from comex_fast.data.batching.loader import Loader
 from comex_fast.data.decoding.probing import digest_of
 from comex_fast.data.images import Images
 from comex_fast.encoders.encoder import Encoder
-from comex_fast.features.encoding import PLAIN, encode
+from comex_fast.features.encoding import PLAIN, each_batch, encode
 from comex_fast.features.store import FeatureStore, Key
 from comex_fast.machine.process import Machine
+from comex_fast.machine.transfer import upload
 from comex_fast.machine.world import World
+from comex_fast.settings.groups import Augmentation
 
 logger = logging.getLogger(__name__)
 # Raise this when decoding, cropping or colouring changes what a view looks like.
 _VERSION = 3
+_ANY = np.zeros(1, np.int64)
 _PREPROCESSING = "image_size centre_crop interpolation mean std treat_as_large"
 _AUGMENTATION = (
     "min_area pad pad_prob rotate flip_prob jitter jitter_prob grey_prob blur_prob solarise_prob equalise_prob noise "
@@ -43,25 +45,44 @@ class LiveFeatures:
 
     def __init__(self, encoder: Encoder, loader: Loader, machine: Machine) -> None:
         self.encoder, self.loader, self.machine, self.damaged = encoder, loader, machine, loader.damaged
+        self.encoded = 0
+        """The number of passes through the encoder so far, on all ranks."""
+        self._final_places, self._final = np.full(len(loader.images), -1), torch.empty(0)
 
     def features(self, rows: np.ndarray) -> Tensor:
-        return self._encode(rows, self.encoder.dim, summarise=False)
+        return self.on_device(rows).cpu().float()
 
-    def features_and_summaries(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        """The two parts of the encoder's `summary`."""
-        _, first = next(encode(self.encoder, self.loader, rows[:1], self.machine, summarise=True))
-        both = self._encode(rows, first.shape[-1], summarise=True)
-        return both[:, : self.encoder.dim], both[:, self.encoder.dim :]
+    def on_device(self, rows: np.ndarray) -> Tensor:
+        """[n, D] in the encoder's own type."""
+        places, device = self._final_places[rows], self.machine.runtime.device
+        if not (is_new := places < 0).any() and len(rows):
+            return self._final[upload(places, device)]
+        (new,) = self._encode(lambda images: (self.encoder(images),), rows[is_new])
+        if is_new.all():
+            return new
+        places[is_new] = len(self._final) + np.arange(len(new))
+        return torch.cat([self._final, new])[upload(places, device)]
 
-    def _encode(self, rows: np.ndarray, width: int, summarise: bool) -> Tensor:
-        world = self.machine.world
+    def summarised(self, rows: np.ndarray, is_final: bool = False) -> tuple[Tensor, Tensor]:
+        """The encoder's `summary`, on the device. If the encoder `is_final`, these features serve all later calls."""
+        features, summaries = self._encode(self.encoder.summary, rows)
+        self.encoded += len(rows)  # Their mirror images.
+        if is_final:
+            self._final_places[rows], self._final = np.arange(len(rows)), features
+        return features.float(), summaries
+
+    def _encode(self, work: Callable[[Tensor], tuple[Tensor, ...]], rows: np.ndarray) -> list[Tensor]:
+        (runtime, world), blocks, done = self.machine, list[Tensor](), 0
         world.share_buffers(self.encoder)
-        # One block, made first. A small tensor kept from each batch would pin the heap around it.
-        own, done = torch.empty(len(rows[world.shard]), width), 0
-        for batch, features in encode(self.encoder, self.loader, rows[world.shard], self.machine, summarise=summarise):
-            own[done : done + len(batch)] = features[:, 0]
+        own, self.encoded = rows[world.shard], self.encoded + len(rows)
+        # Without rows, any one gives the widths.
+        for batch, (parts,) in each_batch(work, self.encoder, self.loader, own if len(own) else _ANY, self.machine):
+            # One block, made first. A small tensor kept from each batch would pin the heap around it.
+            blocks = blocks or [part.new_empty(len(own), part.shape[1]) for part in parts]
+            for block, part in zip(blocks, parts, strict=True):
+                block[done : done + len(batch)] = part[: len(own)]
             done += len(batch)
-        return _from_all_ranks(own, self.damaged, world)
+        return [_from_all_ranks(block, self.damaged, world).to(runtime.device) for block in blocks]
 
 
 @dataclass
@@ -145,9 +166,9 @@ def _from_all_ranks(own: Tensor, damaged: set[int], world: World) -> Tensor:
     """Every rank's features in the order of the rows, with none padded. `damaged` gains the other ranks' rows."""
     if world.size == 1:
         return own
-    blocks, found_damaged = zip(*world.gather((own, set(damaged))), strict=True)
+    blocks, found_damaged = zip(*world.gather((own.cpu(), set(damaged))), strict=True)
     damaged.update(*found_damaged)
-    whole = own.new_empty(sum(map(len, blocks)), *own.shape[1:])
+    whole = blocks[0].new_empty(sum(map(len, blocks)), *own.shape[1:])
     for rank, block in enumerate(blocks):
         whole[rank :: world.size] = block
     return whole

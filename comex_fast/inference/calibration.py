@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, normalize
 
+from comex_fast.machine.transfer import upload
+
 _FEWEST_IMAGES, _MOST_IMAGES, _IMAGES_PER_CLASS = 5000, 100_000, 100
 _PENALTY = 0.05
 _ITERATIONS = 60
@@ -31,7 +33,7 @@ def choose_images(base: int, novel: int, seed: int, classes: int | None) -> tupl
 def fit_readout(readout: nn.Linear, features: Tensor, labels: Tensor) -> None:
     """features [N, D], labels [N] over base classes and then clusters"""
     units = normalize(features.to(readout.weight), dim=-1)
-    present, places = labels.to(units.device).unique(return_inverse=True)
+    present, places = (own.to(units.device, non_blocking=True) for own in labels.cpu().unique(return_inverse=True))
     centre = units.mean(0)  # Uncentred, the weights and the bias trade against each other, and converge slowly.
     weight, bias = _regression(units - centre, places, len(present))
     with torch.no_grad():
@@ -40,16 +42,20 @@ def fit_readout(readout: nn.Linear, features: Tensor, labels: Tensor) -> None:
 
 
 def _regression(inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    weight = inputs.new_zeros(classes, inputs.shape[1], requires_grad=True)
-    bias = inputs.new_zeros(classes, requires_grad=True)
-    optimiser = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+    """L-BFGS reads a dozen numbers in each iteration, so it runs on the host, and only the loss on the device."""
+    guess = torch.zeros(classes * (inputs.shape[1] + 1), dtype=inputs.dtype, requires_grad=True)
+    optimiser = torch.optim.LBFGS([guess], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+
+    def parts(flat: Tensor) -> tuple[Tensor, Tensor]:
+        return _SCALE * flat[:-classes].view(classes, -1), flat[-classes:]
 
     def objective() -> Tensor:
-        optimiser.zero_grad()
-        penalty = _PENALTY * (_SCALE * weight).square().sum() / len(labels)
-        loss = cross_entropy(linear(inputs, _SCALE * weight, bias), labels) + penalty
-        loss.backward()
-        return loss
+        flat = upload(guess.detach().numpy(), inputs.device).requires_grad_()
+        weight, bias = parts(flat)
+        loss = cross_entropy(linear(inputs, weight, bias), labels) + _PENALTY * weight.square().sum() / len(labels)
+        both = torch.cat([loss.detach()[None], *torch.autograd.grad(loss, flat)]).cpu()
+        guess.grad = both[1:]
+        return both[0]
 
     optimiser.step(objective)
-    return _SCALE * weight.detach(), bias.detach()
+    return parts(guess.detach().to(inputs.device))

@@ -23,7 +23,7 @@ from comex_fast.inference.recognising import read_recognition
 from comex_fast.machine.process import Machine
 from comex_fast.machine.runtime import Runtime
 from comex_fast.machine.world import World
-from comex_fast.method.model import encoder_for, finished_model
+from comex_fast.methods.model import encoder_for, finished_model
 from comex_fast.runs.folder import RunFolder
 
 

@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from comex_fast.config import Preprocessing
 from comex_fast.data.batching.colour import standardise
 from comex_fast.errors import TrainingError, import_extra
 from comex_fast.inference.classifier import Classifier
+from comex_fast.settings.groups import Preprocessing
 
 _OPSET = 18  # The first whose Resize can antialias.
 _PILLOW_RESIZE = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}

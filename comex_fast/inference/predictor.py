@@ -17,10 +17,10 @@ from comex_fast.errors import InputError
 from comex_fast.inference.naming import Naming
 from comex_fast.inference.recognition import UNFAMILIAR, Recognition
 from comex_fast.inference.scores import Scores
-from comex_fast.method.model import Model, ModelWithHeads
+from comex_fast.machine.transfer import upload
+from comex_fast.methods.model import Model, ModelWithHeads
 
 REJECTED = "rejected"
-CHUNK = 1024  # The logits of all ImageNet would not fit at once.
 _LEAD = 0.02
 
 
@@ -42,7 +42,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.model, self.config, self.naming, self.recognition = model.eval(), config, naming, recognition
         self.head, self.base = model.best_head, naming.num_base
-        self.register_buffer("label_of", torch.tensor(naming.label_of, device=model.device))
+        self.register_buffer("label_of", upload(np.array(naming.label_of), model.device))
         self.register_buffer("merged", one_hot(self.label_of[self.base :], len(naming.labels) + 1).float())
 
     def forward(self, features: Tensor) -> Tensor:
@@ -78,27 +78,30 @@ class Predictor(nn.Module):
     @torch.no_grad()
     def groups(self, features: Tensor) -> np.ndarray:
         """Each image's likeliest base class or cluster, before any merge."""
-        return torch.cat([self._logits(chunk).argmax(1).cpu() for chunk in self._chunks(features)]).numpy()
+        return torch.cat([self._logits(chunk).argmax(1) for chunk in chunks(features, self.model)]).cpu().numpy()
 
     @torch.no_grad()
     def places(self, features: Tensor) -> np.ndarray:
         """Each image's likeliest place in `naming.labels`, or -1 where that is no class."""
-        places = torch.cat([self(chunk).argmax(1).cpu() for chunk in self._chunks(features)]).numpy()
+        places = torch.cat([self(chunk).argmax(1) for chunk in chunks(features, self.model)]).cpu().numpy()
         return np.where(places == len(self.naming.labels), -1, places)
 
     @torch.no_grad()
     def places_by_rule(self, features: Tensor) -> np.ndarray:
         """Each image's likeliest place in `naming.labels`, for scoring images that it must not remember."""
-        return torch.cat([self.by_rule(chunk)[:, :-1].argmax(1).cpu() for chunk in self._chunks(features)]).numpy()
+        return (
+            torch.cat([self.by_rule(chunk)[:, :-1].argmax(1) for chunk in chunks(features, self.model)]).cpu().numpy()
+        )
 
     @torch.no_grad()
     def confidences(self, features: Tensor, places: np.ndarray) -> np.ndarray:
         """In these places of the labels, or in the likeliest label where a place is -1."""
         parts = []
-        for chunk, own in zip(self._chunks(features), torch.from_numpy(places).split(CHUNK), strict=True):
-            probabilities = self(chunk)[:, :-1].cpu()
-            parts.append(torch.where(own < 0, probabilities.amax(1), probabilities[torch.arange(len(own)), own]))
-        return torch.cat(parts).clamp(max=1).numpy()
+        for chunk, own in zip(chunks(features, self.model), chunks(torch.from_numpy(places), self.model), strict=True):
+            probabilities = self(chunk)[:, :-1]
+            chosen = probabilities.gather(1, own.clamp(min=0).long()[:, None])[:, 0]
+            parts.append(torch.where(own < 0, probabilities.amax(1), chosen))
+        return torch.cat(parts).clamp(max=1).cpu().numpy()
 
     @torch.no_grad()
     def ranked_answers(
@@ -131,8 +134,11 @@ class Predictor(nn.Module):
             return Answer("", REJECTED, confidence)
         return Answer(self.naming.labels[place], self.naming.kind(place), confidence)
 
-    def _chunks(self, features: Tensor) -> Iterator[Tensor]:
-        return (chunk.to(self.model.device) for chunk in features.split(CHUNK))
+
+def chunks(rows: Tensor, model: Model) -> Iterator[Tensor]:
+    """On the model's device. The logits of all ImageNet would not fit at once."""
+    size = 8192 if model.device.type == "cuda" else 1024
+    return (chunk.to(model.device, non_blocking=model.device.type == "cuda") for chunk in rows.split(size))
 
 
 def agnostic_logits(model: Model, whitened: Tensor, config: Config) -> Tensor:

@@ -9,12 +9,13 @@ from comex_fast.discovery.familiarity import Familiarity
 from comex_fast.errors import InputError
 from comex_fast.inference.calibration import fit_readout
 from comex_fast.inference.naming import Naming
-from comex_fast.inference.predictor import CHUNK, Predictor
+from comex_fast.inference.predictor import Predictor
 from comex_fast.inference.recognition import UNFAMILIAR, Recognition
-from comex_fast.method.model import Model
+from comex_fast.methods.model import Model
 from comex_fast.runs.folder import RunFolder, read_tensors
 from comex_fast.runs.pile import Pile
 
+_CHUNK = 1024
 # A corrected photo counts this often, so that new photos like it get its label.
 _CORRECTION_WEIGHT = 10
 # Another precision or another resize moves a photo's probabilities and its familiarity by less than these.
@@ -69,13 +70,13 @@ def _remember_exceptions(recognition: Recognition, predictor: Predictor, pile: P
     device, label_of = predictor.model.device, torch.tensor([*predictor.naming.label_of, -1])
     features, groups = torch.from_numpy(pile.features), torch.from_numpy(pile.groups)
     places, is_certain = label_of[groups.clamp(min=-1)], torch.from_numpy(pile.is_corrected | pile.is_copy)
-    chunks = zip(features.split(CHUNK), places.split(CHUNK), strict=True)
+    chunks = zip(features.split(_CHUNK), places.split(_CHUNK), strict=True)
     is_safe = torch.cat([_is_safe(predictor, own.to(device), place.to(device)).cpu() for own, place in chunks])
     chosen = torch.nonzero(~is_safe | is_certain)[:, 0]
 
     units = recognition.familiarity.space.place(features.to(device))
     places, rivals = places.to(device), [units.new_zeros(0)]
-    for rows in chosen.split(CHUNK // 4):
+    for rows in chosen.split(_CHUNK // 4):
         rivals.append((units[rows] @ units.T).masked_fill(places[rows, None] == places, -1).amax(1))
     half_way = ((1 + torch.cat(rivals)) / 2).sqrt()
     recognition.remember(units[chosen], half_way.clamp(_SAME_PHOTO, 1 - 1e-5), groups[chosen], is_certain[chosen])

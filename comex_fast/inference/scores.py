@@ -5,8 +5,8 @@ from typing import Self
 
 from torch import Tensor
 
-from comex_fast.method.experts import Experts
-from comex_fast.ops import Ops
+from comex_fast.methods.experts import Experts
+from comex_fast.methods.ops import Ops
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from comex_fast.config import Config, Execution
+from comex_fast.config import Config
 from comex_fast.data.decoding.pictures import why_unreadable
 from comex_fast.data.finding.index import index_files, list_files
 from comex_fast.data.images import Images
@@ -15,6 +15,7 @@ from comex_fast.errors import InputError
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.manifest import HELD_OUT
 from comex_fast.runs.pile import NO_CLASS, Pile
+from comex_fast.settings.groups import Execution
 
 logger = logging.getLogger(__name__)
 

@@ -4,27 +4,25 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch.utils.flop_counter import FlopCounterMode
-
 from comex_fast.config import Config
 from comex_fast.data.task import Task
 from comex_fast.machine.world import World
-from comex_fast.method.model import Model
+from comex_fast.methods.model import Model
 from comex_fast.runs.folder import RunFolder, weights_file
 from comex_fast.training import arithmetic
+from comex_fast.training.feeds import Feed
 from comex_fast.training.phases import Phase
 from comex_fast.training.trainer import Trainer
 
 
 @contextmanager
-def costing(stage: str, run: RunFolder, world: World) -> Iterator[None]:
-    """For a stage that fits something at once. It is counted as it runs, with any pass through the encoder."""
-    began = time.perf_counter()
-    with FlopCounterMode(display=False) as counter:
-        yield
-    # The ranks share a pass through the encoder, which is nearly all of such a stage.
-    flop = sum(world.gather(counter.get_total_flops()))
+def costing(stage: str, run: RunFolder, world: World, feed: Feed) -> Iterator[None]:
+    """For a stage that fits something at once. Its passes through the encoder are nearly all of its arithmetic."""
+    began, live = time.perf_counter(), feed.live
+    before = live.encoded if live else 0
+    yield
     if world.is_first:
+        flop = (live.encoded - before) * live.encoder.image_flop() if live and live.encoded > before else 0
         run.ledger.enter(stage, flop=flop, seconds=time.perf_counter() - began)
 
 
@@ -44,6 +42,6 @@ def enter_stored_features(task: Task, model: Model, config: Config, run: RunFold
     views = (1 + config.architecture.token_views + config.architecture.frozen_views * config.trains) * (
         len(task.base) + len(task.novel)
     )
-    each = arithmetic.of_image(model.encoder, config.preprocessing.image_size, trains=False)
+    each = model.encoder.image_flop()
     stage = "tokens" if config.architecture.token_views else "features"
     run.ledger.enter(stage, flop=views * each, seconds=run.ledger.entry(stage)["seconds"] + seconds)

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from comex_fast.config import Execution
+from comex_fast.config import preset
 from comex_fast.data.batching.batch_loader import BatchLoader
 from comex_fast.data.batching.crops import random_crops
 from comex_fast.data.batching.torch_loader import TorchLoader
@@ -21,15 +21,18 @@ from comex_fast.errors import TrainingError
 from comex_fast.machine.process import using
 from comex_fast.machine.runtime import Runtime, has_dali, resolve, unusable_card
 from comex_fast.machine.world import World
-from comex_fast.method.experts import Experts
-from comex_fast.method.objective import Discovery
-from comex_fast.ops import Ops
-from comex_fast.presets import preset
+from comex_fast.methods.batch import Rows
+from comex_fast.methods.built_in import method_of
+from comex_fast.methods.experts import Experts
+from comex_fast.methods.method import Method, Setup
+from comex_fast.methods.ops import Ops
 from comex_fast.runs.provenance import package_versions
+from comex_fast.settings.groups import Execution
 from comex_fast.training.cuda_graph import WARM_UP_CALLS
-from comex_fast.training.kernel_check import crop_faults, encoder_faults, objective_faults
+from comex_fast.training.kernel_check import crop_faults, encoder_faults, method_faults
 from comex_fast.training.loader_choice import build_loader
-from comex_fast.training.op_calls import encoder_calls, objective_calls
+from comex_fast.training.op_calls import encoder_calls, method_calls
+from comex_fast.training.optimisers import Rates
 from comex_fast.training.step import Step
 from comex_kernels.backends import triton_is_interpreted, why_not_triton
 
@@ -64,8 +67,8 @@ def examine(device: str) -> None:
 def _kernels(runtime: Runtime) -> str:
     if reason := why_not_triton(runtime.device):
         raise Skipped(reason)
-    objective, (labels, features) = _problem(runtime)
-    _refuse(objective_faults(objective_calls(objective, features.to(runtime.dtype), labels, runtime)))
+    method, rows, features = _problem(runtime)
+    _refuse(method_faults(method_calls(method, runtime, features.to(runtime.dtype), rows)))
     where = "at cifar100-50's shapes" if _has_real_kernels(runtime) else "in Triton's interpreter"
     return f"all four equal torch, forward and backward, {where}"
 
@@ -135,27 +138,29 @@ def _compare_with_pillow(runtime: Runtime) -> str:
     return f"decoded and kept pictures on {runtime.device} are within {difference:.2f} levels of Pillow's on average"
 
 
-def _problem(runtime: Runtime) -> tuple[Discovery, list[Tensor]]:
+def _problem(runtime: Runtime) -> tuple[Method, Rows, Tensor]:
     """The heads of cifar100-50 and a batch of features. Without a GPU they are small, for the interpreter's sake."""
     on_gpu = _has_real_kernels(runtime)
     config = preset("cifar100-50") if on_gpu else preset(num_heads=1, queue_size=16, hidden_dim=32, proj_dim=16)
     rows, dim, classes = 256 if on_gpu else 16, 512 if on_gpu else 32, config.data.classes
     torch.manual_seed(0)
     experts = Experts(dim, *classes, config.architecture)
-    batch = [torch.randint(classes.base, (rows // 2,)), torch.randn(2, rows, dim)]
-    objective = Discovery(experts, config.objective, Ops.on(runtime.backend))
-    return objective, [tensor.to(runtime.device) for tensor in batch]
+    labels, features = (
+        own.to(runtime.device) for own in (torch.randint(classes.base, (rows // 2,)), torch.randn(2, rows, dim))
+    )
+    method = method_of(config)(Setup(config, experts, Ops.on(runtime.backend))).to(runtime.device)
+    return method, Rows.unplaced(labels, rows // 2), features
 
 
 def _compare_steps(tried: Runtime, trusted: Runtime) -> str:
     steps, losses = WARM_UP_CALLS + 4, []
     for runtime in (tried, trusted):
-        objective, (labels, features) = _problem(runtime)
-        step = Step(nn.Identity(), objective, runtime, World(), momentum=0.9, weight_decay=1e-4)
+        method, rows, features = _problem(runtime)
+        step = Step(nn.Identity(), method, runtime, World(), Rates(method.setup.config.schedule, 1e-4))
         for index in range(steps):  # A replay that missed the new rate or the new inputs would show in the last loss.
             step.totals.zero_()
             step.learning_rate.fill_(0.005 * index)
-            step([labels, features * (1 + index) + index / 4])
+            step([*rows, features * (1 + index) + index / 4])
         losses.append(float(step.totals[0]))
     if not abs(losses[0] - losses[1]) <= 0.02 * abs(losses[1]):
         raise TrainingError(f"the loss is {losses[0]:.4f} with it and {losses[1]:.4f} without")

@@ -20,7 +20,7 @@ from comex_fast.jobs.planning import with_whole_patches
 from comex_fast.machine.process import Machine, seed_torch, using
 from comex_fast.machine.runtime import resolve
 from comex_fast.machine.world import World
-from comex_fast.method.model import encoder_for
+from comex_fast.methods.model import encoder_for
 from comex_fast.runs.folder import RunFolder
 
 

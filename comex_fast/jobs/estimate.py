@@ -8,15 +8,16 @@ from contextlib import closing
 from comex_fast.config import Config
 from comex_fast.errors import InputError
 from comex_fast.jobs.opening import announce, open_feed, read_task
-from comex_fast.jobs.planning import planned_model
+from comex_fast.jobs.planning import resolved
+from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.machine.memory import advising_on_memory
 from comex_fast.machine.process import started
 from comex_fast.machine.runtime import wait_for
-from comex_fast.method.model import ModelWithHeads
+from comex_fast.methods.model import ModelWithHeads
 from comex_fast.tables import markdown_table
 from comex_fast.training import arithmetic
-from comex_fast.training.kernel_choice import choose_encoder_kernels, choose_objective_kernels
-from comex_fast.training.phases import Phase, plan_discovery, plan_pretraining
+from comex_fast.training.kernel_choice import begin, encoder_checks, method_checks
+from comex_fast.training.phases import Phase
 from comex_fast.training.trainer import Trainer
 
 _SECONDS = 3.0
@@ -29,18 +30,17 @@ def estimate(config: Config) -> str:
     rows, total, flop = [], 0.0, 0
     with started(config.execution) as machine, advising_on_memory(config):
         task, _ = read_task(config, machine)
+        config, model, phases, machine = resolved(config, task, machine, PythonInputs(), None)
         announce(machine)
-        (config, model), ranks = planned_model(config, task, machine), machine.world.size
         assert isinstance(model, ModelWithHeads)
-        phases = plan_pretraining(task, config, ranks), plan_discovery(task, config, ranks)
-        kernels = choose_encoder_kernels(model, list(phases), config, machine)
         feed = open_feed(task, model, config, machine)
         for phase in phases:
             if phase.sampler.novel_rows:
                 feed.keep(task.novel)
-            kernels |= choose_objective_kernels(model, phase, config, machine)
-            trainer = Trainer(config, machine, model, feed, kernels)
-            flop += arithmetic.of_phase(phase, model, config) + arithmetic.of_renewals(phase, model)
+            checks = [*encoder_checks(model, phase, config, machine), *method_checks(model, phase, config, machine)]
+            trainer = Trainer(config, machine, model, feed, begin(checks, config, machine)())
+            rounds = sum(map(phase.begins_round, range(phase.epochs))) + bool(config.objective.head_epochs)
+            flop += arithmetic.of_phase(phase, model, config) + rounds * arithmetic.of_round(phase, model, config)
             for size, epochs in Counter(map(phase.image_size, range(phase.epochs))).items():
                 start_up, compute, data, together = _time_steps(trainer, phase, size)
                 seconds = start_up + together * epochs * phase.sampler.steps_per_epoch
@@ -80,8 +80,7 @@ def _time_steps(trainer: Trainer, phase: Phase, size: int) -> tuple[float, float
         start_up = time.perf_counter() - began
         compute = timed(lambda: step(batch), 2)
         together = timed(lambda: step(next(batches)), 3)
-        for _ in range(min(trainer.config.execution.prefetch, _MOST_STEPS)):  # These were loaded ahead.
-            next(batches)
+    with closing(trainer.feed.batches(phase.sampler.draws(0, 4 * _MOST_STEPS), lambda _: size)) as batches:
         return start_up, compute, timed(lambda: next(batches), 4), together
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from comex_fast import limits
-from comex_fast.config import DATASET, LOCATIONS, Config, Execution
+from comex_fast.config import Config
 from comex_fast.data.task import Task, Truth
 from comex_fast.errors import InputError
 from comex_fast.evaluation.metrics import Metrics
@@ -24,11 +23,13 @@ from comex_fast.review.reviewing import Review
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.manifest import Manifest
 from comex_fast.runs.resuming import as_planned, check_settings
+from comex_fast.settings import checks
+from comex_fast.settings.groups import DATASET, LOCATIONS, Execution
 
 logger = logging.getLogger(__name__)
 
 
-def evaluate(run: RunFolder, settings: dict[str, Any], given: PythonInputs = PythonInputs()) -> Metrics:
+def evaluate(run: RunFolder, settings: dict[str, Any], inputs: PythonInputs = PythonInputs()) -> Metrics:
     stored = run.read_config()
     run.check_finished()
     # How the run trained says nothing about this machine.
@@ -36,22 +37,22 @@ def evaluate(run: RunFolder, settings: dict[str, Any], given: PythonInputs = Pyt
     if run.read_config(requested=True).data.num_novel_classes == "auto":  # A benchmark then reads all its classes.
         fresh["num_novel_classes"] = "auto"
     config = stored.with_settings(**fresh | settings)
-    limits.check(config)
+    checks.check(config)
     check_settings(run, config)
     if run.pile.exists() and (away := _places_away(stored, settings)):
         logger.warning("%s is not there, so the results come from the stored features", " and ".join(away))
         return _from_stored_pile(run, config)
     with started(config.execution) as machine, advising_on_memory(config):
-        return score_again(run, config, machine, given, allow_changes=bool(config.data.labelled))
+        return score_again(run, config, machine, inputs, allow_changes=bool(config.data.labelled))
 
 
 def score_again(
-    run: RunFolder, requested: Config, machine: Machine, given: PythonInputs, *, allow_changes: bool
+    run: RunFolder, requested: Config, machine: Machine, inputs: PythonInputs, *, allow_changes: bool
 ) -> Metrics:
     """With `allow_changes`, photos may have been added, edited or removed since the run trained."""
-    manifest, trained_names = read_manifest(run, requested, machine, given), run.read_description()["base_classes"]
+    manifest, trained_names = read_manifest(run, requested, machine, inputs), run.read_description()["base_classes"]
     assert manifest is not None
-    task, truth = read_task(requested, machine, given, manifest.left_out, manifest.digests)
+    task, truth = read_task(requested, machine, inputs, manifest.left_out, manifest.digests)
     task, truth = _in_class_order(task, truth, manifest.class_places(trained_names, task))
     announce(machine)
 
@@ -69,7 +70,7 @@ def score_again(
             truth = _without_trained_images(truth, task, manifest)
 
         config = _as_resolved(run, requested)
-        model = trained_model(run, config, machine, copy.deepcopy(given.encoder))
+        model = trained_model(run, config, machine, copy.deepcopy(inputs.encoder))
         if is_first and task.base_names != trained_names:
             _rename_classes(run, Classes(trained_names, run.count_clusters()), task.base_names)
         if is_first and not run.manifest.exists():

@@ -10,8 +10,8 @@ from comex_fast.errors import InputError
 from comex_fast.files import own_output, replacing
 from comex_fast.inference.classifier import Classifier
 from comex_fast.inference.onnx_file import onnx_file
-from comex_fast.method.model import ModelWithHeads, encoder_for
-from comex_fast.method.official_names import PRETRAINED_MODULES, official_state
+from comex_fast.methods.model import ModelWithHeads, encoder_for
+from comex_fast.methods.official_names import PRETRAINED_MODULES, official_state
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.pretraining import SeenLabels
 
@@ -48,8 +48,6 @@ def export_official(path: str | Path, out: Path) -> None:
         raise InputError(f"{run.path} has not finished pretraining; run its train command again to resume")
     if finished and not config.has_heads:
         raise InputError(f"{run} has no heads, because the survey gave its labels; export it as onnx or encoder")
-    if config.method == "simgcd":
-        raise InputError(f"that format has no place for SimGCD's heads; export {run} as onnx or encoder")
     model = ModelWithHeads(encoder_for(config), config)
     (run.load_model if finished else run.load_pretraining)(model)
     state = {

@@ -16,9 +16,9 @@ from comex_fast.encoders.patch_whitening import PatchWhitening
 from comex_fast.evaluation.protocols import ProtocolAnswers
 from comex_fast.inference.calibration import choose_images, fit_readout
 from comex_fast.machine.process import seed_torch
-from comex_fast.method.model import Model
-from comex_fast.training.feeds import Feed, ImageFeed
-from comex_fast.training.kernel_choice import choose_attention_kernel, choose_objective_kernels
+from comex_fast.methods.model import Model
+from comex_fast.training import kernel_choice
+from comex_fast.training.feeds import Feed
 from comex_fast.training.token_feed import TokenFeed
 from comex_fast.training.trainer import Trainer
 
@@ -38,24 +38,23 @@ def fit_patch_whitening(model: Model, config: Config, feed: Feed, task: Task) ->
     """Every rank fits it to the same images. Weights from --pretrained bring their own."""
     encoder = model.encoder
     layers = [layer for layer in encoder.modules() if isinstance(layer, PatchWhitening)]
-    if not layers or config.architecture.pretrained:
+    if not layers or config.architecture.pretrained or feed.live is None:  # Stored features would be outdated.
         return
-    if not isinstance(feed, ImageFeed):  # A frozen encoder's features are stored already.
-        return
+    loader = feed.live.loader
     rows = np.random.default_rng(config.schedule.seed).permutation(np.concatenate([task.base, task.novel]))
     rows = rows[: max(16, _WHITENED_PIXELS // encoder.preprocessing.image_size**2)]
-    ((crops,),) = feed.loader.load(rows, [evaluation_crops(feed.loader.sizes[rows], encoder.preprocessing)])
+    ((crops,),) = loader.load(rows, [evaluation_crops(loader.sizes[rows], encoder.preprocessing)])
     layers[0].fit(standardise(crops, encoder.preprocessing))
 
 
 def take_survey(feed: Feed, task: Task, requested: Config) -> Survey:
     count = None if requested.data.num_novel_classes == "auto" else requested.data.num_novel_classes
     seed, parts = requested.schedule.seed, (task.base, task.novel)
-    if not (requested.objective.target_epochs and isinstance(feed, ImageFeed)):
+    if not requested.objective.target_epochs or feed.live is None:
         base, pile = (feed.steadied(feed.features(rows), rows) for rows in parts)
         return survey(base, task.base_labels, pile, count, seed)
     # The last layer of an encoder that has seen the base classes alone takes nearly every image for one of them.
-    base, pile = (feed.source.features_and_summaries(rows)[1] for rows in parts)
+    base, pile = (feed.live.summarised(rows)[1].cpu() for rows in parts)
     if requested.has_mixed_pile or len(pile) < 2:
         return survey(base, task.base_labels, pile, count, seed)
     return survey_of_new(base, task.base_labels, pile, count, seed)
@@ -72,9 +71,10 @@ def with_survey(trainer: Trainer, task: Task, found: Survey) -> Trainer:
     novel_sizes = sizes[config.data.classes.base :].clamp(min=1)
     model.experts.shares = (novel_sizes / novel_sizes.sum()).to(model.device)
     phase = trainer.plan_discovery(task, found)
-    kernels = trainer.kernels | choose_objective_kernels(model, phase, config, machine)
+    checks = kernel_choice.method_checks(model, phase, config, machine)
     if isinstance(trainer.feed, TokenFeed):
-        kernels |= choose_attention_kernel(trainer.feed, phase, config, machine)
+        checks += kernel_choice.attention_checks(trainer.feed, phase, config, machine)
+    kernels = trainer.kernels | kernel_choice.begin(checks, config, machine)()
     return replace(trainer, config=config, model=model, kernels=kernels)
 
 
@@ -84,12 +84,12 @@ def start_from_graph(trainer: Trainer, task: Task, found: Survey | None) -> None
     experts = model.experts
     if not (trainer.config.objective.graph_start or found) or len(novel) < 2:
         return
-    # Where SimGCD only tunes the features for a later survey, a start from the first one would keep its mistakes.
-    if trainer.config.method == "simgcd" and not trainer.config.has_heads:
+    # Where the whole pile only tunes the features for a later survey, a start from the first would keep its mistakes.
+    if trainer.method.takes_whole_pile and not trainer.config.has_heads:
         return
     most = min(_MOST_GRAPH_IMAGES, _SURVEYED_PER_CLUSTER * experts.num_novel) if found else _MOST_GRAPH_IMAGES
     chosen = np.random.default_rng(seed).permutation(len(novel))[:most]
-    features = model.whitening(trainer.feed.features(novel[chosen]).to(model.device))
+    features = model.whitening(trainer.feed.on_device(novel[chosen], model.device))
     clusterings = graph_clusters(features, experts.clusters, experts.num_heads, seed)
     if found:
         clusters = torch.from_numpy(found.labels) - experts.num_base
@@ -104,7 +104,7 @@ def fit_classifier(model: Model, config: Config, feed: Feed, task: Task, found: 
     task, num_base = task if found is None else task.with_labels(found.labels), len(task.base_names)
     classes = sum(config.data.classes) if config.trains_on_images else None
     base, novel = choose_images(len(task.base), len(task.novel), config.schedule.seed, classes)
-    features = feed.features(np.concatenate([task.base[base], task.novel[novel]])).to(model.device)
+    features = feed.on_device(np.concatenate([task.base[base], task.novel[novel]]), model.device)
     if config.has_heads:
         clusters = num_base + ProtocolAnswers.of(model, features[len(base) :], config).as_novel[model.best_head]
     else:

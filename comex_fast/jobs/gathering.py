@@ -20,7 +20,7 @@ from comex_fast.evaluation.scoring import Labelled
 from comex_fast.features.sources import FeatureSource
 from comex_fast.inference.naming import Classes, Naming
 from comex_fast.inference.predictor import Predictor
-from comex_fast.method.model import Model
+from comex_fast.methods.model import Model
 from comex_fast.review.answer_files import PathIndex
 from comex_fast.runs.folder import RunFolder, read_survey, read_tensors, write_tensors
 from comex_fast.runs.manifest import Manifest

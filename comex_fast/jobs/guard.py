@@ -15,7 +15,7 @@ from comex_fast.discovery.space import Space
 from comex_fast.files import read_json, write_json
 from comex_fast.jobs import fitting
 from comex_fast.machine.process import seed_torch
-from comex_fast.method.model import ModelWithHeads
+from comex_fast.methods.model import ModelWithHeads
 from comex_fast.runs.folder import RunFolder
 from comex_fast.training import arithmetic
 from comex_fast.training.trainer import Trainer
@@ -66,7 +66,7 @@ def _trial(
     seed_torch(config.schedule.seed, machine.runtime.device)
     model, found = ModelWithHeads(encoder, config).to(trainer.model.device), fitting.take_survey(feed, own, config)
     found = machine.world.gather(found)[0]
-    tried = fitting.with_survey(Trainer(config, machine, model, feed), own, found)
+    tried = fitting.with_survey(Trainer(config, machine, model, feed, own_method=trainer.own_method), own, found)
     fitting.start_from_graph(tried, own.with_labels(found.labels), found)
     scratch.path.mkdir(exist_ok=True)
     if (phase := tried.plan_discovery(own, found)).epochs:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from comex_fast.config import DATASET, Config
+from comex_fast.config import Config
 from comex_fast.data.finding.photos import load_photos
 from comex_fast.data.finding.sources import load_benchmark
 from comex_fast.data.images import Images, Named
@@ -21,10 +21,11 @@ from comex_fast.features.store import FeatureStore
 from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.machine.memory import check_heads_fit
 from comex_fast.machine.process import Machine, seed_torch
-from comex_fast.method.model import Model, ModelWithHeads, encoder_for, finished_model
+from comex_fast.methods.model import Model, ModelWithHeads, encoder_for, finished_model
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.manifest import Manifest
 from comex_fast.runs.old_manifests import recover_manifest
+from comex_fast.settings.groups import DATASET
 from comex_fast.training.feeds import Feed, ImageFeed
 from comex_fast.training.frozen_feed import FrozenFeed
 from comex_fast.training.loader_choice import build_loader
@@ -36,17 +37,17 @@ logger = logging.getLogger(__name__)
 def read_task(
     config: Config,
     machine: Machine,
-    given: PythonInputs = PythonInputs(),
+    inputs: PythonInputs = PythonInputs(),
     left_out: Collection[Named] = (),
     begun_with: np.ndarray | None = None,
 ) -> tuple[Task, Truth]:
     """`begun_with` are the digests in the manifest of a run that has begun."""
-    given.check_against(config)
+    inputs.check_against(config)
     if config.data.truth == DATASET:  # It is only scored against, so it need not be given again.
         config = config.with_settings(truth=None)
     with machine.world.first_rank_first():
         if config.data.labelled:
-            task, truth = load_photos(config.data, config.cache_folder, given.datasets, left_out, begun_with)
+            task, truth = load_photos(config.data, config.cache_folder, inputs.datasets, left_out, begun_with)
         else:
             task, truth = load_benchmark(config.data, config.cache_folder, left_out)
     # A file that was listed and then could not be opened may be on a card or a share that is away.
@@ -55,13 +56,13 @@ def read_task(
     return task, truth
 
 
-def read_manifest(run: RunFolder, config: Config, machine: Machine, given: PythonInputs) -> Manifest | None:
+def read_manifest(run: RunFolder, config: Config, machine: Machine, inputs: PythonInputs) -> Manifest | None:
     """The images that the run began with. None if it has not begun."""
     has_begun, manifest = machine.world.gather((run.config.exists(), run.read_manifest()))[0]
     if manifest or not has_begun:
         return manifest
     only_base = np.zeros(0, np.int64)  # The first release took no other class of --labelled.
-    return recover_manifest(run, lambda left_out: read_task(config, machine, given, left_out, only_base)[0])
+    return recover_manifest(run, lambda left_out: read_task(config, machine, inputs, left_out, only_base)[0])
 
 
 def new_model(config: Config, machine: Machine, module: nn.Module | None = None) -> Model:
@@ -90,7 +91,7 @@ def _placed(
             raise InputError("--sync-batch-norm needs CUDA devices")
         torch.nn.SyncBatchNorm.convert_sync_batchnorm(model.encoder)
     model.encoder.channels_last()
-    return model.to(runtime.device)
+    return model.to(runtime.device, non_blocking=runtime.device.type == "cuda")
 
 
 def stored_features(images: Images, encoder: Encoder, config: Config, machine: Machine) -> StoredFeatures:
@@ -117,7 +118,7 @@ def open_feed(task: Task, model: Model, config: Config, machine: Machine) -> Fee
     if config.architecture.token_views:
         return TokenFeed(stored_features(task.images, encoder, config, machine), task, config)
     loader = build_loader(task.images, encoder.preprocessing, config.execution, *machine)
-    return ImageFeed(loader, encoder, config.augmentation, machine)
+    return ImageFeed(loader, encoder, machine)
 
 
 def announce(machine: Machine) -> None:

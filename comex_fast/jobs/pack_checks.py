@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from comex_fast import limits
 from comex_fast.data.file_names import is_picture_name
 from comex_fast.data.finding.layouts import Layout, has_layout, nearby_layouts
 from comex_fast.data.pack import TEST, TRAIN, Pack, is_pack
 from comex_fast.data.packing import packed
 from comex_fast.errors import InputError, some_of
+from comex_fast.settings.bounds import MAX_IMAGE_SIZE, MIN_IMAGE_SIZE
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".zip")
 _SAMPLE = 40
@@ -26,8 +26,8 @@ def check_request(source: Path, target: Path, size: int | None, workers: int | N
         raise InputError(f"{target} would lie among the pictures; choose another place")
     if target.exists() and not (target.is_file() and (is_pack(target) or not target.stat().st_size)):
         raise InputError(f"{target} is there already and is no pack, so it is left as it is; choose another name")
-    if size is not None and not limits.MIN_IMAGE_SIZE <= size <= limits.MAX_IMAGE_SIZE:
-        raise InputError(f"--size must be from {limits.MIN_IMAGE_SIZE} to {limits.MAX_IMAGE_SIZE:,}, not {size}")
+    if size is not None and not MIN_IMAGE_SIZE <= size <= MAX_IMAGE_SIZE:
+        raise InputError(f"--size must be from {MIN_IMAGE_SIZE} to {MAX_IMAGE_SIZE:,}, not {size}")
     if workers is not None and workers < 1:
         raise InputError(f"--workers must be at least 1, not {workers}")
 

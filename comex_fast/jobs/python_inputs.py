@@ -8,25 +8,30 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from comex_fast.config import DATASET, MODULE, Config
+from comex_fast.config import Config
 from comex_fast.data.finding.datasets import Datasets
 from comex_fast.errors import InputError
-from comex_fast.method.extensions import Extensions
+from comex_fast.methods.hooks import Hooks
+from comex_fast.methods.method import Method
 from comex_fast.runs.folder import RunFolder
+from comex_fast.settings.groups import DATASET, MODULE
 
-_PHRASES = {"extra_loss": "an extra loss", "targets": "targets of its own"}
+_PHRASES = {"extra_loss": "an extra loss", "targets": "targets of its own", "method": "a method of its own"}
 
 
 class PythonInputs(NamedTuple):
     datasets: Datasets = Datasets()
     encoder: nn.Module | None = None
-    extensions: Extensions = Extensions()
+    method: type[Method] | None = None
+    hooks: Hooks = Hooks()
 
     def settings(self) -> dict[str, Any]:
         """The settings that stand for these objects in config.json."""
         settings: dict[str, Any] = {name: DATASET for name, own in self.datasets._asdict().items() if own is not None}
         if self.encoder is not None:
             settings["encoder"] = MODULE + type(self.encoder).__name__
+        if self.method is not None:
+            settings |= {"method": self.method.name, "own_method": self.method.__name__}
         return settings
 
     def check_against(self, config: Config) -> None:
@@ -40,7 +45,7 @@ class PythonInputs(NamedTuple):
         """Of the caller's functions, for config.json."""
         return {
             name: function is not None and hashlib.sha256(repr(_essence(function)).encode()).hexdigest()[:16]
-            for name, function in self.extensions._asdict().items()
+            for name, function in (self.hooks._asdict() | {"method": self.method}).items()
         }
 
     def check_same_code(self, description: dict[str, Any], run: RunFolder) -> None:
@@ -51,7 +56,9 @@ class PythonInputs(NamedTuple):
                 had = "with" if stored else "without"
                 raise InputError(f"{run} holds a run {had} {_PHRASES[name]}. Choose another --out")
             if stored not in (True, own):
-                raise InputError(f"{run} holds a run with another {name} function. Choose another --out")
+                raise InputError(
+                    f"{run} holds a run with another {name}{' function' * (name != 'method')}. Choose another --out"
+                )
 
 
 def _essence(value: Any, depth: int = 3) -> Any:
@@ -71,7 +78,12 @@ def _essence(value: Any, depth: int = 3) -> Any:
         parts = value.__code__, defaults, tuple(used.nonlocals.items()), tuple(sorted(used.globals.items()))
     elif inspect.ismethod(value):
         parts = value.__func__, value.__self__
-    elif callable(value) and hasattr(value, "__dict__") and not inspect.isclass(value):
+    elif inspect.isclass(value):
+        kinds = (kind for kind in value.__mro__ if not kind.__module__.startswith(("comex_fast", "torch", "builtins")))
+        members = (item for kind in kinds for item in vars(kind).items())
+        is_method = issubclass(value, Method)
+        parts = tuple(item for item in members if is_method and (item[0] == "__init__" or item[0][:2] != "__"))
+    elif callable(value) and hasattr(value, "__dict__"):
         own = tuple(item for item in vars(value).items() if item[0] != "training" and not item[0].startswith("_"))
         parts = getattr(type(value), "forward", type(value).__call__), own
     return type(value).__name__, _essence(parts, depth - 1) if depth else None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from comex_fast.inference.predictor import Predictor, write_answers
 from comex_fast.inference.recognising import fit_recognition
 from comex_fast.jobs.gathering import Gathered, store_held_out
 from comex_fast.jobs.present_labels import with_present_labels
-from comex_fast.method.model import Model
+from comex_fast.methods.model import Model
 from comex_fast.report.findings import Findings
 from comex_fast.report.groups import collapse_warning
 from comex_fast.review.sorting import NO_LABEL
@@ -36,6 +37,15 @@ logger = logging.getLogger(__name__)
 _MANY_CLASSES, _CLEAR_PRECISION = 20, 0.8
 Progress = Callable[[float, str], None]
 """It is told the share that is done, and what comes next."""
+
+
+class _Answers(NamedTuple):
+    """For each of the `listed` images."""
+
+    listed: Pile
+    places: np.ndarray
+    confidences: np.ndarray
+    by_protocol: ProtocolAnswers
 
 
 def write_results(
@@ -52,57 +62,69 @@ def write_results(
 
     progress(0.4, "Training the classifier")
     predictor = _classifier(run, config, model, pile, class_labels)
-    listed = pile.take(pile.is_free & (pile.groups != DISCARDED))
-    features, places = torch.from_numpy(listed.features), _places(predictor, listed)
-    is_certain = listed.is_corrected | listed.is_copy
-    confidences = np.where(is_certain, 1, predictor.confidences(features, places))
-
+    answers = _answer(predictor, pile)
     progress(0.7, "Saving")
-    with keeping_edits(run.assignments):
-        answers = ([predictor.answer(*pair)] for pair in zip(places.tolist(), confidences.tolist(), strict=True))
-        write_answers(run.assignments, zip(listed.paths, answers, strict=True))
-    if config.data.labelled:
-        run.write_pile(pile)
-        run.journal.write(refined_labels=[*class_labels, DISCARD, NO_LABEL])
-    if config.data.labelled and gathered.images:
-        store_held_out(run, gathered)
-    skipped = _write_skipped(run, gathered, pile)
-
-    on_pile = ProtocolAnswers.of(model, features, config)
-    warnings = [*gathered.notes, *_warnings(run, config, listed, places, on_pile.as_novel[predictor.head], skipped)]
-    for warning in warnings:
-        logger.warning("%s", warning)
-    if config.data.labelled and (missing := describe_missing(listed, listed.is_free)):
-        logger.warning("%s, and `comex-fast refine %s --add FOLDER` finds them in another", missing, run)
-        warnings.append(describe_missing(listed, listed.is_free, with_places=False))
-
+    skipped = _save(run, predictor, gathered, pile, class_labels, answers)
+    warnings = _warn(run, predictor, gathered, answers, skipped)
     base = Labelled(torch.from_numpy(pile.features[~pile.is_free]), pile.known[~pile.is_free])
-    metrics = _metrics(run, predictor, gathered, base, listed, on_pile, places) | {"skipped_files": skipped}
+    metrics = _metrics(run, predictor, gathered, base, answers) | {"skipped_files": skipped}
     write_json(run.metrics, metrics)
     if config.execution.report:
-        from comex_fast.report.page import write_report
-
         progress(0.85, "Writing the report")
-        findings = Findings(
-            predictor=predictor,
-            paths=listed.paths,
-            read=gathered.reader(),
-            features=features,
-            places=places,
-            confidences=confidences,
-            is_certain=is_certain,
-            head_clusters=on_pile.as_novel,
-            known=base,
-            truth=listed.truth,
-            test=gathered.test,
-            class_names=classes.base_names + gathered.novel_names,
-            metrics=metrics,
-            warnings=warnings + _advice(config, base, metrics["novel_classes"]),
-            log=read_log(run.log),
-        )
-        write_report(run.report, findings, with_plots=gathered.images is not None)
-        logger.info("Wrote %s", run.report)
+        _report(run, predictor, gathered, base, answers, metrics, warnings)
     return metrics
+
+
+def _answer(predictor: Predictor, pile: Pile) -> _Answers:
+    listed = pile.take(pile.is_free & (pile.groups != DISCARDED))
+    features, places = torch.from_numpy(listed.features), _places(predictor, listed)
+    confidences = np.where(listed.is_corrected | listed.is_copy, 1, predictor.confidences(features, places))
+    return _Answers(listed, places, confidences, ProtocolAnswers.of(predictor.model, features, predictor.config))
+
+
+def _save(
+    run: RunFolder, predictor: Predictor, gathered: Gathered, pile: Pile, class_labels: list[str], answers: _Answers
+) -> int:
+    """Returns the number of skipped files."""
+    with keeping_edits(run.assignments):
+        pairs = zip(answers.places.tolist(), answers.confidences.tolist(), strict=True)
+        write_answers(
+            run.assignments, zip(answers.listed.paths, ([predictor.answer(*own)] for own in pairs), strict=True)
+        )
+    if predictor.config.data.labelled:
+        run.write_pile(pile)
+        run.journal.write(refined_labels=[*class_labels, DISCARD, NO_LABEL])
+        if gathered.images:
+            store_held_out(run, gathered)
+    return _write_skipped(run, gathered, pile)
+
+
+def _report(
+    run: RunFolder, predictor: Predictor, gathered: Gathered, base: Labelled, answers: _Answers, metrics: Metrics,
+    warnings: list[str],
+) -> None:  # fmt: skip
+    from comex_fast.report.page import write_report
+
+    listed = answers.listed
+    findings = Findings(
+        predictor=predictor,
+        paths=listed.paths,
+        read=gathered.reader(),
+        features=torch.from_numpy(listed.features),
+        places=answers.places,
+        confidences=answers.confidences,
+        is_certain=listed.is_corrected | listed.is_copy,
+        head_clusters=answers.by_protocol.as_novel,
+        known=base,
+        truth=listed.truth,
+        test=gathered.test,
+        class_names=run.read_description()["base_classes"] + gathered.novel_names,
+        metrics=metrics,
+        warnings=warnings + _advice(predictor.config, base, metrics["novel_classes"]),
+        log=read_log(run.log),
+    )
+    write_report(run.report, findings, with_plots=gathered.images is not None)
+    logger.info("Wrote %s", run.report)
 
 
 def _classifier(run: RunFolder, config: Config, model: Model, pile: Pile, class_labels: list[str]) -> Predictor:
@@ -139,15 +161,8 @@ def _write_skipped(run: RunFolder, gathered: Gathered, pile: Pile) -> int:
     return len(skipped)
 
 
-def _metrics(
-    run: RunFolder,
-    predictor: Predictor,
-    gathered: Gathered,
-    base: Labelled,
-    listed: Pile,
-    on_pile: ProtocolAnswers,
-    places: np.ndarray,
-) -> Metrics:
+def _metrics(run: RunFolder, predictor: Predictor, gathered: Gathered, base: Labelled, answers: _Answers) -> Metrics:
+    listed, places, _, on_pile = answers
     config, is_scored = predictor.config, ~listed.is_copy
     pile = Labelled(torch.from_numpy(listed.features), listed.truth).take(is_scored)
     metrics = score_run(
@@ -191,11 +206,11 @@ def _advice(config: Config, base: Labelled, novel_classes: int) -> list[str]:
     return ["Many classes are known, and the encoder confuses some of them, so --recipe tuned is likely to help"]
 
 
-def _warnings(
-    run: RunFolder, config: Config, listed: Pile, places: np.ndarray, head_clusters: np.ndarray, skipped: int
-) -> list[str]:
-    num_base, count = config.data.classes
-    warnings, survey = [], read_survey(run.survey)
+def _warn(run: RunFolder, predictor: Predictor, gathered: Gathered, answers: _Answers, skipped: int) -> list[str]:
+    """Returns the warnings for the report."""
+    config, (listed, places, _, on_pile) = predictor.config, answers
+    (num_base, count), head_clusters = config.data.classes, on_pile.as_novel[predictor.head]
+    warnings, survey = list(gathered.notes), read_survey(run.survey)
     if survey and not survey.novel_classes and not (places >= num_base).any():
         warnings.append("No novel class was found; --num-novel-classes N asks for N of them")
     elif config.has_heads and np.array_equal(listed.groups, listed.first_groups):
@@ -208,4 +223,9 @@ def _warnings(
         warnings.append(f"{rejected} images seem to be of no class; {run.assignments.name} has them as rejected")
     if skipped:
         warnings.append(f"{skipped} files were skipped; {run.skipped.name} in the run's folder says why")
+    for warning in warnings:
+        logger.warning("%s", warning)
+    if config.data.labelled and (missing := describe_missing(listed, listed.is_free)):
+        logger.warning("%s, and `comex-fast refine %s --add FOLDER` finds them in another", missing, run)
+        warnings.append(describe_missing(listed, listed.is_free, with_places=False))
     return warnings

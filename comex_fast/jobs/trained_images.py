@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from comex_fast.config import DATASET
 from comex_fast.csv_input import PATH_COLUMN, read_table
 from comex_fast.data.images import Images, pixel_digest
 from comex_fast.data.pack import Pack
@@ -12,6 +11,7 @@ from comex_fast.data.packing import packed
 from comex_fast.errors import InputError
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.manifest import UNLABELLED
+from comex_fast.settings.groups import DATASET
 
 
 def packing_of(pack: Pack | None) -> tuple[int, bool] | None:

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
-from comex_fast.config import LARGE_VIEWS, Config
+from comex_fast.config import Config
 from comex_fast.errors import InputError, TrainingError
+from comex_fast.settings.groups import LARGE_VIEWS
 
 
 def total_memory(device: torch.device) -> float:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from comex_fast.config import Execution
 from comex_fast.machine.runtime import Runtime, resolve
 from comex_fast.machine.world import World, joined
+from comex_fast.settings.groups import Execution
 
 
 class Machine(NamedTuple):

@@ -13,8 +13,8 @@ from typing import Any, Literal
 import joblib
 import torch
 
-from comex_fast.config import Execution
 from comex_fast.errors import InputError, import_extra
+from comex_fast.settings.groups import Execution
 from comex_kernels.backends import missing_to_build, why_not_triton
 
 logger = logging.getLogger(__name__)

@@ -11,15 +11,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from comex_fast.config import LOCATIONS, Config
+from comex_fast.config import Config, chosen_settings
 from comex_fast.data.file_names import unpack_names
 from comex_fast.discovery.survey import Survey
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.from_scratch import FROM_SCRATCH
 from comex_fast.errors import InputError, TrainingError
 from comex_fast.files import check_replaceable, exclusively, read_json, remove_abandoned, replacing, write_json
-from comex_fast.method.model import HEAD_PARTS, Model, ModelWithHeads, finished_model
-from comex_fast.presets import chosen_settings
+from comex_fast.machine.transfer import to_host
+from comex_fast.methods.model import HEAD_PARTS, Model, ModelWithHeads, finished_model
 from comex_fast.runs.journal import Journal
 from comex_fast.runs.layer_names import under_names
 from comex_fast.runs.ledger import Ledger
@@ -27,6 +27,7 @@ from comex_fast.runs.manifest import Manifest
 from comex_fast.runs.old_settings import upgraded, upgraded_checkpoint
 from comex_fast.runs.pile import Pile
 from comex_fast.runs.provenance import provenance
+from comex_fast.settings.groups import LOCATIONS
 
 FORMAT = 2
 Stored = TypeVar("Stored")
@@ -112,12 +113,12 @@ class RunFolder:
 
     def describe(self, requested: Config, resolved: Config, **facts: Any) -> None:
         """Write config.json. `facts` hold what each `auto` of the execution settings turned out to mean."""
-        settings = resolved.settings()
+        settings = resolved.values()
         for name in (*LOCATIONS, "encoder", "pretrained"):  # Later commands may start in another folder.
             is_built_in = name == "encoder" and settings[name] in FROM_SCRATCH
             if settings[name] and not is_built_in and Path(settings[name]).expanduser().exists():
                 settings[name] = str(Path(settings[name]).expanduser().absolute())
-        asked = {name: value for name, value in requested.settings().items() if value != settings[name]}
+        asked = {name: value for name, value in requested.values().items() if value != settings[name]}
         content = {"settings": settings, "requested": asked, "chosen": sorted(chosen_settings(requested)), **facts}
         write_json(self.config, {"format": FORMAT, **content, **provenance()})
 
@@ -218,7 +219,7 @@ def weights_file(source: str) -> Path:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    on_host = {name: tensor.contiguous() for name, tensor in to_host(dict(tensors)).items()}
     with replacing(path) as file:
         file.write(safetensors.torch.save(on_host, metadata))
 

@@ -2,12 +2,12 @@
 
 import logging
 
-from comex_fast.config import LOCATIONS, NAMES, Config, Execution, flag
+from comex_fast.config import NAMES, Config, chosen_settings
 from comex_fast.errors import InputError
-from comex_fast.fast_recipe import PLANNED
 from comex_fast.files import check_place
-from comex_fast.presets import chosen_settings
 from comex_fast.runs.folder import RunFolder, read_tensors, weights_file
+from comex_fast.settings.fast_recipe import PLANNED
+from comex_fast.settings.groups import LOCATIONS, Execution, flag
 
 logger = logging.getLogger(__name__)
 _FREE = {*vars(Execution()), *LOCATIONS, "download", "all_classes"}
@@ -18,7 +18,7 @@ def as_begun(run: RunFolder, requested: Config) -> Config:
     if not run.config.is_file():
         return requested
     begun = run.read_config(requested=True)
-    stored = begun.settings() | {"encoder_revision": run.read_config().architecture.encoder_revision}
+    stored = begun.values() | {"encoder_revision": run.read_config().architecture.encoder_revision}
     if any(getattr(begun, name) != getattr(requested, name) for name in NAMES):
         return requested
     if (lost := run.read_description().get("lost_terms")) and not run.model.exists():
@@ -31,7 +31,7 @@ def as_begun(run: RunFolder, requested: Config) -> Config:
 
 def as_planned(run: RunFolder, requested: Config) -> Config:
     """With what the run settled before its first stage, whatever the recipe would choose today."""
-    stored = run.read_config().settings()
+    stored = run.read_config().values()
     return requested.with_defaults(**{name: stored[name] for name in PLANNED})
 
 
@@ -43,11 +43,11 @@ def check_settings(run: RunFolder, config: Config) -> None:
         if foreign := [own.name for own in run.files() if own.is_file() and own != run.checkpoint]:
             raise InputError(f"{run} is no run folder, and a run would replace its {', '.join(foreign)}")
         return
-    stored, requested = run.read_config().settings(), run.read_config(requested=True).settings()
+    stored, requested = run.read_config().values(), run.read_config(requested=True).values()
     free = _FREE | {"pretrained"} if _has_same_pretraining(run, config) and stored["pretrained"] else _FREE
     changes = [
         f"{flag(name)} was {requested[name]}, is now {value}"
-        for name, value in config.settings().items()
+        for name, value in config.values().items()
         if name not in free and value not in (stored[name], requested[name])
     ]
     if changes:

@@ -6,39 +6,44 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from comex_fast.config import Augmentation
 from comex_fast.data.batching.colour import Colour
+from comex_fast.data.batching.resident import warp
 from comex_fast.encoders.encoder import Encoder
-from comex_fast.encoders.resnet import ResNet18
-from comex_fast.ops import EncoderOps
+from comex_fast.encoders.ops import EncoderOps
+from comex_fast.settings.groups import Augmentation
 
 
 class Embedder(nn.Module):
-    def __init__(self, encoder: Encoder, recipes: list[Augmentation]) -> None:
+    def __init__(self, encoder: Encoder, recipes: list[Augmentation], resident: Tensor | None = None) -> None:
         super().__init__()
-        self.encoder = encoder
+        self.encoder, self.resident = encoder, resident
         self.stages = nn.ModuleList(Colour(recipe, encoder.preprocessing) for recipe in recipes)
         self.use(EncoderOps.on("auto"))
 
     def use(self, ops: EncoderOps) -> Self:
-        for module in self.modules():
-            if isinstance(module, Colour):
-                module.op = ops.colour_views
-            elif isinstance(module, ResNet18):
-                module.ops = ops
+        self.encoder.use(ops)
+        for stage in self.stages:
+            stage.op = ops.colour_views  # type: ignore[assignment]
         return self
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        """Each group's crops [V, n, 3, S, S], then each group's colours -> [all views, n, D]
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each group's crops [V, n, 3, S, S], then their colours -> features [all views, n, D], and the large views
 
+        In place of the crops of `resident` pictures come their rows, and each group's geometry.
         All views of one size pass through the encoder together.
         """
-        count = len(self.stages)
-        features = [
-            self.encoder(stage(crops.flatten(0, 1), colours.flatten(0, 1))).unflatten(0, crops.shape[:2])
-            for stage, crops, colours in zip(self.stages, inputs[:count], inputs[count:], strict=True)
+        groups, colours = inputs[: -len(self.stages)], inputs[-len(self.stages) :]
+        if self.resident is not None:
+            pictures = self.resident[groups[0]]
+            groups = tuple(warp(pictures, *own) for own in zip(groups[1::2], groups[2::2], strict=True))
+        images = [
+            stage(crops.flatten(0, 1), own.flatten(0, 1))
+            for stage, crops, own in zip(self.stages, groups, colours, strict=True)
         ]
-        return torch.cat(features)
+        rows = groups[0].shape[1]
+        return torch.cat([self.encoder(own).unflatten(0, (-1, rows)) for own in images]), images[0].unflatten(
+            0, (-1, rows)
+        )
 
 
 def view_groups(recipe: Augmentation) -> list[tuple[int, Augmentation]]:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from comex_fast.config import LARGE_VIEWS, Augmentation
-from comex_fast.data.batching.loader import upload
 from comex_fast.data.batching.sampling import Draw
 from comex_fast.data.task import Task
 from comex_fast.features.encoding import PLAIN
 from comex_fast.features.sources import StoredFeatures
+from comex_fast.machine.transfer import upload
+from comex_fast.settings.groups import LARGE_VIEWS
 from comex_fast.training.feeds import Feed
 
 
@@ -31,12 +31,6 @@ class FrozenFeed(Feed):
         self.views = everything[: max(augmented_views, LARGE_VIEWS)].to(source.machine.runtime.device)
         """[views, all images, D]: those that a step chooses from."""
 
-    def keep(self, rows: np.ndarray) -> None:
-        """Their features are kept already."""
-
-    def augment(self, recipe: Augmentation) -> None:
-        """The stored views serve every phase."""
-
     def features(self, rows: np.ndarray) -> Tensor:
         return self.plain[rows]
 
@@ -51,4 +45,4 @@ class FrozenFeed(Feed):
         for draw in draws:
             views = draw.rng.random((len(self.views), len(draw.rows))).argsort(0)[:LARGE_VIEWS]
             features = self.views[upload(views[:, self.shard], device), upload(draw.rows[self.shard], device)]
-            yield [upload(draw.labels_in(np.arange(len(draw.rows))), device), features]
+            yield [*(upload(own, device) for own in draw.facts()), features]

@@ -11,6 +11,8 @@ from comex_fast.errors import TrainingError
 
 # Saving at the end of an epoch may take this share of the time.
 _SAVING_SHARE = 0.05
+_FIRST_GUESS = 1.0
+"""Seconds for a save, until one has been timed."""
 
 
 @contextmanager
@@ -40,7 +42,7 @@ def stop_signals() -> Iterator[list[int]]:
 
 class SaveClock:
     def __init__(self, minutes: float) -> None:
-        self.longest, self.saved_at, self.took = 60 * minutes, time.monotonic(), 0.0
+        self.longest, self.saved_at, self.took = 60 * minutes, time.monotonic(), _FIRST_GUESS
 
     def is_due(self, epoch_ended: bool) -> bool:
         elapsed = time.monotonic() - self.saved_at

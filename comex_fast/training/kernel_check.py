@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from comex_fast.config import Preprocessing
-from comex_fast.data.batching.loader import upload
 from comex_fast.errors import InputError
+from comex_fast.machine.transfer import upload
+from comex_fast.settings.groups import Preprocessing
 from comex_fast.training.op_calls import Call, Calls
 from comex_fast.training.trial_process import tried_apart
 from comex_fast.training.verdicts import Verdict
@@ -40,8 +40,8 @@ def choose_backends(faults: dict[str, str], wanted: str) -> dict[str, Backend]:
     return dict.fromkeys(faults, "torch")
 
 
-def objective_faults(calls: Calls, cache_dir: Path | None = None) -> dict[str, str]:
-    """What is wrong with each of the objective's kernels that fails on these calls.
+def method_faults(calls: Calls, cache_dir: Path | None = None) -> dict[str, str]:
+    """What is wrong with each of a method's kernels that fails on these calls.
 
     With a `cache_dir`, a card skips the checks that have passed before.
     """

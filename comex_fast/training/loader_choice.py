@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from comex_fast.config import Execution, Preprocessing
 from comex_fast.data.batching.batch_loader import BatchLoader
 from comex_fast.data.batching.loader import DecodingLoader, Loader
 from comex_fast.data.batching.pixel_loader import PixelLoader
@@ -18,6 +17,7 @@ from comex_fast.machine.memory import total_memory
 from comex_fast.machine.process import Machine
 from comex_fast.machine.runtime import Runtime
 from comex_fast.machine.world import World
+from comex_fast.settings.groups import Execution, Preprocessing
 from comex_fast.training.kernel_check import choose_backends, crop_faults
 from comex_kernels import Backend
 

@@ -54,7 +54,7 @@ class WeightsAndBiases:
             group=folder.name,
             job_type=phase,
             dir=folder,
-            config=config.settings(),
+            config=config.values(),
         )
 
     def log(self, record: Record) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from comex_fast.config import Config
 from comex_fast.errors import InputError, Stopped
 from comex_fast.machine.world import World
+from comex_fast.methods.method import Tools
 from comex_fast.runs.folder import RunFolder
 from comex_fast.training.feeds import Feed
 from comex_fast.training.interruption import SaveClock, stop_signals
@@ -23,13 +24,16 @@ logger = logging.getLogger(__name__)
 
 
 def fit(
-    phase: Phase, step: Step, feed: Feed, run: RunFolder, config: Config, world: World, renew: Callable[[int], object]
+    phase: Phase,
+    step: Step,
+    feed: Feed,
+    run: RunFolder,
+    config: Config,
+    tools: Tools,
+    score: Callable[[int], dict[str, float]] | None,
 ) -> Tensor:
-    """Run the phase from its checkpoint, if it has one, to its end. Returns each head's loss in the last epoch.
-
-    `renew` is called with the number of each epoch that begins with new stored targets.
-    """
-    execution, steps_per_epoch = config.execution, phase.sampler.steps_per_epoch
+    """As `Trainer.fit`, up to the last step."""
+    execution, steps_per_epoch, world = config.execution, phase.sampler.steps_per_epoch, tools.world
     start, clock = _restore(phase, step, run), SaveClock(execution.checkpoint_minutes)
     began, rate = time.perf_counter() - (run.ledger.entry(phase.name)["seconds"] if start else 0), None
     if 0 < start < phase.steps and world.is_first:
@@ -49,8 +53,11 @@ def fit(
             epoch, position = divmod(done - 1, steps_per_epoch)
             if position == 0:
                 step.totals.zero_()
-                if phase.renews_targets(epoch):
-                    renew(epoch)
+                if epoch == 0:
+                    step.method.start(tools)
+                if phase.begins_round(epoch):
+                    step.method.begin_round(epoch, tools)
+                step.learner.train()
             if (wanted := phase.rate_at(done - 1)) != rate:
                 step.learning_rate.fill_(rate := wanted)
             step(batch)
@@ -59,7 +66,9 @@ def fit(
             stop, due = world.largest(max(signals, default=0), int(clock.is_due(epoch_ended)))
             save = stop or due or done == phase.steps
             if save or epoch_ended or done % execution.log_every == 0:
-                progress.report(done, step.totals.tolist())
+                round_ended = epoch_ended and (phase.begins_round(epoch + 1) or done == phase.steps)
+                figures = score(int(step.totals[1:].argmin())) if score and round_ended else {}
+                progress.report(done, step.totals, figures)
             if save:
                 with clock.saving():
                     _save(phase, step, done, run, world)
@@ -75,7 +84,7 @@ def fit(
 def _save(phase: Phase, step: Step, done: int, run: RunFolder, world: World) -> None:
     state = step.state_dict()
     # A finite loss does not show that the update after it was finite.
-    if not torch.stack([tensor.sum().isfinite() for tensor in state["learner"].values()]).all():
+    if not torch.stack([tensor.isfinite().all() for tensor in state["learner"].values()]).all():
         raise diverged(phase, (done - 1) // phase.sampler.steps_per_epoch, "the weights")
     if world.is_first:
         run.write_checkpoint({"phase": phase.name, "step": done, **state})

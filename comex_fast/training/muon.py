@@ -1,4 +1,4 @@
-"""Muon (Jordan et al. 2024), for convolutions that a batch norm follows."""
+"""Muon (Jordan et al. 2024), which suits the layers that a norm follows."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self.weights]
         scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         rate = self.rate
         decay: Any = _MOMENTUM
@@ -58,7 +58,7 @@ class Muon(torch.optim.Optimizer):
             weights, ahead = _stacked(own), _stacked([_taps(gradients[place]) for place in places])
             with self.autocast():
                 updates = orthogonalised(ahead.flatten(2)).view(ahead.shape)
-            lengths = vector_norm(weights, dim=(1, 2, 3, 4), keepdim=True)
+            lengths = vector_norm(weights, dim=(1, 2, 3, 4), keepdim=True).clamp_(min=1e-12)
             moved = torch.addcdiv(updates * backwards, weights, lengths, value=weights.shape[1] ** 0.5)
             taps += own
             stepped += moved.unbind()
@@ -80,9 +80,15 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     return matrices
 
 
+def muon_flop(weights: Sequence[Tensor]) -> int:
+    """Of one step."""
+    sides = (sorted(weight.flatten(1).shape) for weight in weights)
+    return _ROUNDS * sum(2 * short**2 * (2 * long + short) for short, long in sides)
+
+
 def _taps(weight: Tensor) -> Tensor:
     """[out, height, width, in], which for a weight in channels last is contiguous."""
-    return weight.permute(0, 2, 3, 1)
+    return weight.permute(0, 2, 3, 1) if weight.ndim == 4 else weight[:, None, None]
 
 
 def _stacked(tensors: list[Tensor]) -> Tensor:
@@ -90,6 +96,7 @@ def _stacked(tensors: list[Tensor]) -> Tensor:
 
 
 def muon_weights(encoder: nn.Module) -> list[nn.Parameter]:
-    """Those of the convolutions that train, but for one that reads the pixels."""
-    layers = (layer for layer in encoder.modules() if isinstance(layer, nn.Conv2d) and layer.in_channels > 3)
-    return [layer.weight for layer in layers if isinstance(layer.weight, nn.Parameter) and layer.weight.requires_grad]
+    """Those of the convolutions and linear layers that train, but for one that reads the pixels."""
+    layers = (layer for layer in encoder.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+    weights = (layer.weight for layer in layers if getattr(layer, "in_channels", None) != 3)
+    return list(dict.fromkeys(own for own in weights if isinstance(own, nn.Parameter) and own.requires_grad))

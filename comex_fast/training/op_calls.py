@@ -11,14 +11,19 @@ import torch
 from torch import Tensor, nn
 
 import comex_kernels
-from comex_fast.config import Augmentation
+from comex_fast.config import Config
 from comex_fast.data.batching.colour import draw_colours
-from comex_fast.data.batching.loader import upload
 from comex_fast.encoders.encoder import Encoder
+from comex_fast.encoders.ops import EncoderOps
 from comex_fast.machine.runtime import Runtime
-from comex_fast.method.objective import Discovery, Pretraining
-from comex_fast.ops import EncoderOps, Ops
+from comex_fast.machine.transfer import upload
+from comex_fast.methods.batch import Rows
+from comex_fast.methods.method import Method
+from comex_fast.methods.model import ModelWithHeads
+from comex_fast.methods.ops import Ops
+from comex_fast.settings.groups import Augmentation
 from comex_fast.training.embedder import Embedder, view_groups
+from comex_fast.training.phases import Phase
 from comex_kernels import Backend
 
 
@@ -42,19 +47,32 @@ class Call(NamedTuple):
 Calls = dict[str, list[Call]]
 
 
-def objective_calls(objective: Pretraining | Discovery, features: Tensor, labels: Tensor, runtime: Runtime) -> Calls:
+def method_trial(
+    phase: Phase, model: ModelWithHeads, config: Config, ops: Ops
+) -> tuple[Method, tuple[Tensor, Rows, Tensor | None]]:
+    """The phase's method on a copy of the model, and a random batch for it."""
+    sampler, device, experts = phase.sampler, model.device, copy.deepcopy(model.experts).train().requires_grad_()
+    encoder = copy.deepcopy(model.encoder).use(EncoderOps.on("torch")) if config.own_method else None
+    rng, shape = np.random.default_rng(0), (phase.views, phase.batch_rows, model.encoder.dim)
+    features = upload(rng.standard_normal(shape, np.float32), device)
+    labels = upload(rng.integers(experts.num_base, size=sampler.base_rows), device)
+    images = features.new_zeros(()).expand(phase.augmentation.views, phase.batch_rows, 3, *[phase.full_size] * 2)
+    batch = features, Rows.unplaced(labels, sampler.novel_rows), images if config.trains_on_images else None
+    return phase.built(experts, encoder, config, ops), batch
+
+
+def method_calls(method: Method, runtime: Runtime, features: Tensor, *rest: Any) -> Calls:
+    """The `method` is spent on this."""
     calls: Calls = defaultdict(list)
 
     def record(name: str, *args: Any, **kwargs: Any) -> Tensor:
         calls[name].append(Call(name, tuple(map(_as_leaf, args)), kwargs))
         return getattr(comex_kernels, name)(*args, **kwargs, backend="torch")
 
-    trial = copy.deepcopy(objective).to(runtime.device).train().requires_grad_()
-    trial.ops = Ops.of(lambda name: partial(record, name))
-    if isinstance(trial, Discovery) and trial.queue is not None:
-        trial.queue.fill_randomly()
+    method.ops = Ops.of(lambda name: partial(record, name))
+    method.prepare_trial()
     with runtime.autocast():
-        trial(features.detach().requires_grad_(), labels)
+        method(features.detach().requires_grad_(), *rest)
     return calls
 
 

@@ -4,60 +4,49 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from torch import nn
 
-from comex_fast.config import Augmentation, Config, Objective, Schedule
+from comex_fast.config import Config
 from comex_fast.data.batching.sampling import Sampler
 from comex_fast.data.task import Task
-from comex_fast.method.experts import Experts
-from comex_fast.method.objective import Discovery, Pretraining
-from comex_fast.method.simgcd import Prototypes, SimGcd
-from comex_fast.method.stored_targets import StoredDiscovery
-from comex_fast.ops import Ops
-
-_MOST_SUMMARISED_BASE_IMAGES = 10_000
+from comex_fast.methods.built_in import method_of
+from comex_fast.methods.experts import Experts
+from comex_fast.methods.hooks import Hooks
+from comex_fast.methods.method import Method, Setup
+from comex_fast.methods.ops import Ops
+from comex_fast.methods.pretraining import Pretraining
+from comex_fast.settings.groups import Augmentation, Schedule
 
 
 @dataclass(frozen=True)
 class Phase:
     name: str
+    method: type[Method]
     sampler: Sampler
     epochs: int
     weight_decay: float
     schedule: Schedule
     full_size: int
     augmentation: Augmentation
-    target_epochs: int = 0
+    round_epochs: int = 0
+    """If not 0, the rate starts over in each round of so many epochs."""
     halved_rounds: int = 0
-    head_epochs: int = 0
     surveyed: np.ndarray | None = None
     """Each novel image's cluster, where a survey has given one."""
 
-    def objective(self, experts: Experts, settings: Objective, ops: Ops) -> Pretraining | Discovery:
-        sampler = self.sampler
-        if self.target_epochs:
-            return StoredDiscovery(experts, settings, ops, sampler.base_rows, len(sampler.task.novel))
-        if sampler.novel_rows and isinstance(experts, Prototypes):
-            return SimGcd(experts, settings, ops, self.steps)
-        if sampler.novel_rows:
-            return Discovery(experts, settings, ops)
-        return Pretraining(experts, settings, ops)
+    def built(
+        self, experts: Experts, encoder: nn.Module | None, config: Config, ops: Ops, hooks: Hooks = Hooks()
+    ) -> Method:
+        setup = Setup(config, experts, ops, encoder, len(self.sampler.task.novel), self.steps, hooks)
+        with experts.base_class.device as device:
+            return self.method(setup).to(device)
 
-    def renews_targets(self, epoch: int) -> bool:
-        return bool(self.target_epochs) and epoch % self.target_epochs == 0
-
-    @property
-    def summarised_base_images(self) -> int:
-        """For a renewal. They only give a covariance, and the heads' examples of what is not novel."""
-        return min(len(self.sampler.task.base), _MOST_SUMMARISED_BASE_IMAGES)
+    def begins_round(self, epoch: int) -> bool:
+        return epoch % (self.round_epochs or 1) == 0
 
     @property
     def views(self) -> int:
         return self.augmentation.views + self.augmentation.small_crops
-
-    @property
-    def labelled_rows(self) -> int:
-        """The length of a batch's `labels`."""
-        return self.batch_rows if self.target_epochs else self.sampler.base_rows
 
     @property
     def steps(self) -> int:
@@ -80,7 +69,7 @@ class Phase:
 
     def rate_at(self, step: int) -> float:
         """At its full rate, a round overwrites most of what the last one learnt. Halved rounds build on each other."""
-        epoch, length = step // self.sampler.steps_per_epoch, self.target_epochs or self.epochs
+        epoch, length = step // self.sampler.steps_per_epoch, self.round_epochs or self.epochs
         own_round, rounds = epoch // length, math.ceil(self.epochs / length)
         halvings = min(own_round, max(0, own_round + 1 + self.halved_rounds - rounds))
         return self._full_rate_at(step) / 2**halvings
@@ -90,8 +79,8 @@ class Phase:
         schedule, warmup = self.schedule, self.schedule.warmup_share
         if warmup is None:
             return self.learning_rate(step // self.sampler.steps_per_epoch)
-        # The rate falls before each renewal of the targets, which are only as good as the features are settled.
-        length = (self.target_epochs or self.epochs) * self.sampler.steps_per_epoch
+        # The rate falls before each round's end, because its clusters are only as good as the features are settled.
+        length = (self.round_epochs or self.epochs) * self.sampler.steps_per_epoch
         steps, step = min(length, self.steps - step // length * length), step % length
         if step < warmup * steps:
             return schedule.base_lr * min(1, (step + 1) / (warmup * steps))
@@ -111,15 +100,15 @@ def plan_pretraining(task: Task, config: Config, ranks: int) -> Phase:
     epochs = 0 if config.architecture.pretrained else schedule.pretrain_epochs
     sampler = Sampler.for_pretraining(task, schedule, ranks)
     augmentation = config.augmentation.in_pretraining()
-    return Phase("pretraining", sampler, epochs, schedule.pretrain_weight_decay, schedule, size, augmentation)
+    return Phase(
+        "pretraining", Pretraining, sampler, epochs, schedule.pretrain_weight_decay, schedule, size, augmentation
+    )
 
 
-def plan_discovery(task: Task, config: Config, ranks: int) -> Phase:
-    schedule, size, target_epochs = config.schedule, config.preprocessing.image_size, config.objective.target_epochs
-    sampler = Sampler.for_discovery(task, schedule, ranks, bool(target_epochs))
+def plan_discovery(task: Task, config: Config, ranks: int, method: type[Method] | None = None) -> Phase:
+    schedule, size, round_epochs = config.schedule, config.preprocessing.image_size, config.objective.target_epochs
+    sampler = Sampler.for_discovery(task, schedule, ranks, bool(round_epochs))
     schedule = replace(schedule, muon_lr=schedule.muon_lr * schedule.discovery_muon_share)
-    phase = Phase("discovery", sampler, schedule.epochs, schedule.weight_decay, schedule, size, config.augmentation)
-    if not target_epochs:
-        return phase
-    halved, head_epochs = config.objective.halved_rounds, config.objective.head_epochs
-    return replace(phase, target_epochs=target_epochs, halved_rounds=halved, head_epochs=head_epochs)
+    lengths = schedule.epochs, schedule.weight_decay, schedule, size, config.augmentation
+    rounds = round_epochs, config.objective.halved_rounds if round_epochs else 0
+    return Phase("discovery", method or method_of(config), sampler, *lengths, *rounds)

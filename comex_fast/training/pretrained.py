@@ -6,8 +6,8 @@ from collections import Counter
 from torch import Tensor
 
 from comex_fast.errors import InputError
-from comex_fast.method.model import PRETRAINED_PARTS, ModelWithHeads
-from comex_fast.method.official_names import PRETRAINED_MODULES, comex_name, model_tensors
+from comex_fast.methods.model import PRETRAINED_PARTS, ModelWithHeads
+from comex_fast.methods.official_names import PRETRAINED_MODULES, comex_name, model_tensors
 from comex_fast.runs.folder import read_tensors, read_torch_file, weights_file
 
 logger = logging.getLogger(__name__)

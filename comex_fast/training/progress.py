@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from comex_fast.errors import TrainingError
@@ -30,11 +31,9 @@ class _Waits:
         event.record()
         return event
 
-    def take_share(self) -> float:
-        """Of the time since the last call, on the same clock. The device must have caught up."""
-        spans, began, self.spans, self.since = self.spans, self.since, [], self.now()
-        if self.on_card:
-            self.since.synchronize()
+    def take_share(self, now: Any) -> float:
+        """Of the time from the last call to `now`, on the same clock. The device must have caught up."""
+        spans, began, self.spans, self.since = self.spans, self.since, [], now
         waited, whole = sum(self._between(*span) for span in spans), self._between(began, self.since)
         return waited / max(whole, waited, 1e-9)
 
@@ -76,10 +75,11 @@ class Progress:
                 self.bar.update(self.phase.batch_rows)
             asked = self.waits.now()
 
-    def report(self, step: int, totals: list[float]) -> None:
+    def report(self, step: int, totals: Tensor, figures: dict[str, float]) -> None:
         """Log the epoch's mean losses so far, after `step` steps, and stop the run if they are not finite."""
         epoch, position = divmod(step - 1, self.phase.sampler.steps_per_epoch)
-        loss, *head_losses = (total / (position + 1) for total in totals)
+        reached = self.waits.now()
+        loss, *head_losses = (total / (position + 1) for total in totals.tolist())
         if not math.isfinite(loss):
             raise diverged(self.phase, epoch, "the loss")
         now = time.perf_counter()
@@ -91,7 +91,8 @@ class Progress:
             "loss": loss,
             "head_losses": head_losses,
             "images_per_second": (step - self.last_step) * self.phase.batch_rows / (now - self.last_time),
-            "data_wait_share": self.waits.take_share(),
+            "data_wait_share": self.waits.take_share(reached),
+            **figures,
         }
         for logger in self.loggers:
             logger.log(record)

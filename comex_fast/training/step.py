@@ -10,79 +10,49 @@ from torch._functorch import config as functorch_config
 from torch.nn.parallel import DistributedDataParallel
 
 from comex_fast.machine.runtime import Runtime
+from comex_fast.machine.transfer import to_host
 from comex_fast.machine.world import World
-from comex_fast.method.objective import Discovery, Pretraining
+from comex_fast.methods.batch import Rows
+from comex_fast.methods.method import Method
 from comex_fast.training.cuda_graph import DDP_WARM_UP_CALLS, WARM_UP_CALLS, Graphed
 from comex_fast.training.embedder import Embedder
-from comex_fast.training.muon import Muon, muon_weights
+from comex_fast.training.optimisers import Optimisers, Rates
 
 
 class Learner(nn.Module):
-    """A batch -> the loss and each head's loss."""
+    """A batch, as the fields of `Rows` and then the embedder's inputs -> the loss and each head's loss."""
 
-    def __init__(self, embedder: nn.Module, objective: Pretraining | Discovery, world: World) -> None:
+    def __init__(self, embedder: nn.Module, method: Method, world: World, has_callers_code: bool) -> None:
         super().__init__()
-        self.embedder, self.objective, self.world = embedder, objective, world
+        self.embedder, self.objective, self.world = embedder, method, world
+        self.may_leave_weights_out = has_callers_code and world.size > 1
 
-    def forward(self, labels: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        outcome = self.objective(self.world.gather_rows(self.embedder(*inputs)), labels)
-        return outcome.loss, outcome.head_losses
+    def forward(self, labels: Tensor, places: Tensor, indices: Tensor, epoch: Tensor, *inputs: Tensor) -> tuple:
+        embedded = self.embedder(*inputs)
+        features, images = embedded if isinstance(embedded, tuple) else (embedded, None)
+        loss, head_losses, _ = self.objective(
+            self.world.gather_rows(features), Rows(labels, places, indices, epoch), images
+        )
+        if self.may_leave_weights_out:  # The ranks wait for a gradient of each.
+            loss = loss + 0 * sum(own.sum() for own in self.objective.parameters() if own.requires_grad)
+        return loss, head_losses
 
 
 class Step:
     """Calling it with a batch updates the weights and adds the losses to `totals`."""
 
     def __init__(
-        self,
-        embedder: nn.Module,
-        objective: Pretraining | Discovery,
-        runtime: Runtime,
-        world: World,
-        momentum: float,
-        weight_decay: float,
-        encoder_lr_scale: float = 1.0,
-        *,
-        one_graph: bool = True,
-        muon_scale: float | None = None,
-        decays_vectors: bool = True,
+        self, embedder: nn.Module, method: Method, runtime: Runtime, world: World, rates: Rates, one_graph: bool = True
     ) -> None:
-        """Without `one_graph`, code that cannot be compiled runs eagerly between the parts that can.
-
-        With a `muon_scale`, Muon trains the encoder's convolutions at that multiple of the encoder's rate.
-        Without `decays_vectors`, biases and the norms' gains have no weight decay.
-        """
+        """Without `one_graph`, code that cannot be compiled runs eagerly between the parts that can."""
         device = runtime.device
-        self.runtime, self.experts = runtime, objective.experts
-        self.learner = Learner(embedder, objective, world).to(device).train()
+        self.runtime, self.method, self.experts = runtime, method, method.experts
+        self.learner = Learner(embedder, method, world, not one_graph).to(device).train()
         self.experts.requires_grad_(False)
-        for parameter in objective.trained_parameters():
+        for parameter in method.trained_parameters():
             parameter.requires_grad_()
-        convolutions = muon_weights(embedder) if muon_scale else []
-
-        def for_sgd(module: nn.Module) -> list[nn.Parameter]:
-            own = (parameter for parameter in module.parameters() if parameter.requires_grad)
-            return [parameter for parameter in own if not any(parameter is weight for weight in convolutions)]
-
-        trained = for_sgd(self.learner)
-
-        # A tensor, so that a CUDA graph sees the rate change.
-        self.learning_rate = torch.zeros((), device=device)
-        self.encoder_rate, self.encoder_lr_scale = self.learning_rate.clone(), encoder_lr_scale
-        groups: list[dict[str, Any]] = [{"params": trained}]
-        if encoder_lr_scale != 1:
-            slowed = for_sgd(embedder)
-            groups = [{"params": objective.trained_parameters()}, {"params": slowed, "lr": self.encoder_rate}]
-        if not decays_vectors:
-            groups = [part for group in groups for part in _vectors_apart(group)]
-        self.optimiser = torch.optim.SGD(groups, self.learning_rate, momentum, weight_decay=weight_decay, fused=True)
-        # Fused SGD would create these uninitialised, and leave them so if the scaler skips the first step.
-        self.momenta = [torch.zeros_like(parameter) for parameter in trained if momentum]
-        for parameter, buffer in zip(trained, self.momenta, strict=False):
-            self.optimiser.state[parameter]["momentum_buffer"] = buffer
-        self.muon, self.muon_scale = None, (muon_scale or 0) * encoder_lr_scale
-        if convolutions:
-            self.muon = Muon(convolutions, self.learning_rate.clone(), runtime.autocast)
-            self.momenta += self.muon.momenta
+        self.optimisers = Optimisers(embedder, self.learner, rates, runtime)
+        self.learning_rate, self.momenta = self.optimisers.learning_rate, self.optimisers.state
         self.scaler = torch.amp.GradScaler(device.type, enabled=runtime.precision == "fp16")
         self.totals = torch.zeros(1 + self.experts.num_heads, device=device)
         """The summed loss, then each head's."""
@@ -110,23 +80,18 @@ class Step:
 
     def _update(self, batch: Sequence[Tensor]) -> None:
         self.experts.normalise_prototypes()
-        if self.encoder_lr_scale != 1:
-            torch.mul(self.learning_rate, self.encoder_lr_scale, out=self.encoder_rate)
         with self.runtime.autocast():
             loss, head_losses = self.forward(*batch)
         self.scaler.scale(loss).backward()
-        self.scaler.step(self.optimiser)
-        if self.muon is not None:
-            torch.mul(self.learning_rate, self.muon_scale, out=self.muon.rate)
-            self.scaler.step(self.muon)
-            self.muon.zero_grad()
-        self.scaler.update()
-        self.optimiser.zero_grad()
+        self.optimisers.step(self.scaler)
+        with torch.no_grad():
+            self.method.after_step()
         self.totals += torch.cat([loss.detach()[None], head_losses])
 
     def state_dict(self) -> dict[str, Any]:
+        """On the host."""
         device = self.runtime.device
-        return {
+        state = {
             "learner": self.learner.state_dict(),
             "momenta": self.momenta,
             "scaler": self.scaler.state_dict(),
@@ -134,6 +99,7 @@ class Step:
             "cpu_random_state": torch.get_rng_state(),
             "cuda_random_state": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         }
+        return to_host(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.learner.load_state_dict(state["learner"])
@@ -144,13 +110,6 @@ class Step:
         torch.set_rng_state(state["cpu_random_state"])
         if state["cuda_random_state"] is not None and self.runtime.device.type == "cuda":
             torch.cuda.set_rng_state(state["cuda_random_state"], self.runtime.device)
-
-
-def _vectors_apart(group: dict[str, Any]) -> list[dict[str, Any]]:
-    """A group of the optimiser as those of its matrices, and of its vectors without decay."""
-    matrices, vectors = ([own for own in group["params"] if (own.ndim > 1) == is_matrix] for is_matrix in (True, False))
-    parts = group | {"params": matrices}, group | {"params": vectors, "weight_decay": 0.0}
-    return [part for part in parts if part["params"]]
 
 
 def backward_as_eagerly() -> AbstractContextManager:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from comex_fast.machine.memory import check_step_fits
 from comex_fast.machine.process import Machine
-from comex_fast.method.model import Model
+from comex_fast.methods.model import Model
 from comex_fast.training.phases import Phase
 
 _TRIAL_SIZE = 32

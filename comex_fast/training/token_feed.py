@@ -11,17 +11,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from comex_fast.config import LARGE_VIEWS, Augmentation, Config
-from comex_fast.data.batching.loader import upload
+from comex_fast.config import Config
 from comex_fast.data.batching.sampling import Draw
 from comex_fast.data.task import Task
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.last_block import LastBlock
+from comex_fast.encoders.ops import Backends
 from comex_fast.features.encoding import PLAIN, encode
 from comex_fast.features.sources import StoredFeatures, encoder_digest
 from comex_fast.features.token_store import TokenStore
 from comex_fast.machine.memory import total_memory
+from comex_fast.machine.transfer import upload
+from comex_fast.settings.groups import LARGE_VIEWS
 from comex_fast.training.feeds import Feed
+from comex_fast.training.phases import Phase
 
 logger = logging.getLogger(__name__)
 _CHUNK = 256
@@ -84,11 +87,9 @@ class TokenFeed(Feed):
         base, novel = self.places[task.base] >= 0, self.places[task.novel] >= 0
         return replace(task, base=task.base[base], base_labels=task.base_labels[base], novel=task.novel[novel])
 
-    def keep(self, rows: np.ndarray) -> None:
-        """Their tokens are kept already."""
-
-    def augment(self, recipe: Augmentation) -> None:
-        """The stored views serve every phase."""
+    def prepare(self, phase: Phase, backends: Backends) -> None:
+        self.block.last_norms.requires_grad_(not phase.schedule.as_in_gcd)
+        self.block.attend = backends.bound("class_attention")
 
     def steadied(self, features: Tensor, rows: np.ndarray) -> Tensor:
         if (self.places[rows] < 0).any():
@@ -111,8 +112,8 @@ class TokenFeed(Feed):
     def batches(self, draws: Iterable[Draw], size_of: Callable[[int], int]) -> Generator[list[Tensor], None, None]:
         for draw in draws:
             views = draw.rng.random((len(self.views), len(draw.rows))).argsort(0)[:LARGE_VIEWS]
-            labels = upload(draw.labels_in(np.arange(len(draw.rows))), self.device)
-            yield [labels, *self._inputs(draw.rows[self.shard], views[:, self.shard])]
+            facts = (upload(own, self.device) for own in draw.facts())
+            yield [*facts, *self._inputs(draw.rows[self.shard], views[:, self.shard])]
 
     def _inputs(self, rows: np.ndarray, views: np.ndarray) -> list[Tensor]:
         places = self.places[rows] * len(self.views) + views

@@ -1,6 +1,7 @@
 """Tries a kernel in a process of its own. An illegal access spoils a CUDA context, where torch could not take over."""
 
 import io
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -10,19 +11,21 @@ from joblib.externals import loky  # Unlike the standard library's, its processe
 
 # After this long without work the process ends, and its memory on the card is free for training.
 _IDLE_SECONDS = 10
+_one_at_a_time = threading.Lock()
 
 
 def tried_apart(trial: Callable[[Any], str | None], argument: Any, device: torch.device) -> str | None:
     """`trial(argument)`, which gives a fault or None. After a fault, the next trial gets a new process."""
     content = io.BytesIO()
     torch.save(argument, content)
-    try:
-        has_run, fault = _process().submit(_run, trial, content.getvalue(), device).result()
-    except loky.BrokenProcessPool:
-        has_run, fault = True, "ended the process that tried it"
-    if fault or not has_run:
-        _process().shutdown()
-        _process.cache_clear()
+    with _one_at_a_time:  # Else one thread's fault would be taken for the other's.
+        try:
+            has_run, fault = _process().submit(_run, trial, content.getvalue(), device).result()
+        except loky.BrokenProcessPool:
+            has_run, fault = True, "ended the process that tried it"
+        if fault or not has_run:
+            _process().shutdown()
+            _process.cache_clear()
     return fault if has_run else trial(argument)
 
 

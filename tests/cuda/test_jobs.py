@@ -12,7 +12,15 @@ import comex_fast
 from bench import null_gpu
 from comex_fast.errors import Stopped, TrainingError
 from comex_fast.training.step import Step
-from helpers import STORED, assert_same_weights, tiny, torchrun, write_tree
+from helpers import (
+    STORED,
+    assert_follows_the_stored_curve,
+    assert_same_weights,
+    stored_curve,
+    tiny,
+    torchrun,
+    write_tree,
+)
 
 # The null GPU computes with the CPU's own ops. A card sums in another order.
 SAME = 0.0 if null_gpu.is_active() else 1e-3
@@ -45,7 +53,7 @@ def test_a_rate_that_the_graph_cannot_see_would_show(eager, tmp_path, monkeypatc
 
     def with_the_rate_at_a_new_address(step, batch):
         rates.append(step.learning_rate.clone())
-        step.optimiser.param_groups[0]["lr"] = rates[-1]
+        step.optimisers.all[0].param_groups[0]["lr"] = rates[-1]
         call(step, batch)
 
     monkeypatch.setattr(Step, "__call__", with_the_rate_at_a_new_address)
@@ -132,7 +140,7 @@ def test_two_ranks_replay_one_graph_each(tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_fast_recipe_s_step_is_captured_whole(precision, tmp_path):
-    fast = {"encoder": "slimnet", "whiten_patches": True, "optimiser": "muon", "warmup_share": 0.1}
+    fast = {"encoder": "whitened-slimnet", "optimiser": "muon", "warmup_share": 0.1}
     graphed = run(tmp_path / "graph", precision=precision, **fast)
     assert described(graphed)["cuda_graph"]
     assert_same_weights(graphed, run(tmp_path / "eager", precision=precision, cuda_graph=False, **fast), SAME)
@@ -148,3 +156,15 @@ def test_stored_targets_are_renewed_between_the_replays(tmp_path):
 def test_stored_targets_start_from_a_survey_and_end_in_the_heads_fit(tmp_path):
     out = run(tmp_path, **STORED, num_novel_classes="auto", epochs=1)
     assert {"survey", "targets for epoch 1", "heads"} <= json.loads((out / "cost.json").read_text()).keys()
+
+
+def test_stored_targets_follow_the_stored_curve(tmp_path):
+    stored_curve(tmp_path, device="cuda", backend="torch")
+    assert_follows_the_stored_curve(tmp_path)
+
+
+def test_the_heads_fit_and_adamw_are_replayed_too(tmp_path):
+    settings = STORED | {"optimiser": "adamw", "epochs": 2, "target_epochs": 2, "equal_classes": True}
+    assert_same_weights(
+        run(tmp_path / "graph", **settings), run(tmp_path / "eager", cuda_graph=False, **settings), SAME
+    )

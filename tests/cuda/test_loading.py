@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from comex_fast import preset
-from comex_fast.config import Preprocessing
 from comex_fast.data.batching import batch_loader
 from comex_fast.data.batching.crops import centre_crops, random_crops
 from comex_fast.data.batching.prefetch import prefetched
@@ -13,6 +12,7 @@ from comex_fast.data.batching.torch_loader import TorchLoader
 from comex_fast.data.decoding.decoders import TorchvisionDecoder
 from comex_fast.data.finding.index import index_folder
 from comex_fast.machine.runtime import resolve
+from comex_fast.settings.groups import Preprocessing
 from comex_fast.training.loader_choice import build_loader
 from helpers import photo
 

@@ -11,9 +11,9 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 from torchvision.transforms.v2 import functional as vision
 
-from comex_fast.config import Augmentation, Preprocessing
 from comex_fast.data.batching.colour import Colour, draw_colours, pack_colours
 from comex_fast.data.batching.crops import random_crops
+from comex_fast.settings.groups import Augmentation, Preprocessing
 from helpers import photo
 
 PICTURE = photo(1, (24, 24))

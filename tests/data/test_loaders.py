@@ -11,7 +11,6 @@ from sklearn.datasets import load_sample_images
 from torchvision.transforms.v2 import functional as vision
 
 from comex_fast import InputError, TrainingError, preset
-from comex_fast.config import Preprocessing, Schedule
 from comex_fast.data.batching.colour import Colour, pack_colours
 from comex_fast.data.batching.crops import Crops, centre_crops, random_crops
 from comex_fast.data.batching.prefetch import prefetched
@@ -23,6 +22,7 @@ from comex_fast.data.decoding.probing import Kind
 from comex_fast.data.finding.index import index_folder
 from comex_fast.data.task import Task
 from comex_fast.machine.runtime import has_dali, resolve
+from comex_fast.settings.groups import Preprocessing, Schedule
 from comex_fast.training.loader_choice import build_loader
 from comex_kernels.backends import triton_is_interpreted
 from helpers import photo

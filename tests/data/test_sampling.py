@@ -2,13 +2,15 @@ import numpy as np
 import pytest
 
 from comex_fast import InputError
-from comex_fast.config import Schedule
 from comex_fast.data.batching.sampling import Sampler
 from comex_fast.data.task import Task
+from comex_fast.settings.groups import Schedule
 
 
 def sampler(base, novel, ranks=1, **schedule):
-    task = Task(None, np.arange(base), np.arange(base) % 7, base + np.arange(novel), [], [])
+    task = Task(
+        None, np.arange(base), np.arange(base) % 7, base + np.arange(novel), [], [], indices=np.arange(base + novel)
+    )
     return Sampler.for_discovery(task, Schedule(**schedule), ranks)
 
 

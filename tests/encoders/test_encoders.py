@@ -3,10 +3,10 @@ import torch
 import torchvision
 from torch.utils.flop_counter import FlopCounterMode
 
-from comex_fast.config import Preprocessing
 from comex_fast.encoders.from_scratch import FROM_SCRATCH
+from comex_fast.encoders.ops import EncoderOps
 from comex_fast.encoders.resnet import ResNet18
-from comex_fast.ops import EncoderOps
+from comex_fast.settings.groups import Preprocessing
 
 
 @pytest.mark.parametrize("size", [8, 32, 33])

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch.nn.functional import conv2d
 
-from comex_fast.config import Preprocessing
 from comex_fast.encoders import winograd
 from comex_fast.encoders.from_scratch import deepnet
+from comex_fast.settings.groups import Preprocessing
 
 
 @pytest.mark.parametrize("size", [(1, 1), (2, 3), (4, 4), (6, 6), (7, 12), (16, 5)])

@@ -7,8 +7,8 @@ from comex_fast.encoders.encoder import Encoder
 from comex_fast.evaluation.metrics import matched, score
 from comex_fast.evaluation.pile import under_one_match
 from comex_fast.evaluation.protocols import ProtocolAnswers
-from comex_fast.method.model import ModelWithHeads
-from comex_fast.ops import Ops
+from comex_fast.methods.model import ModelWithHeads
+from comex_fast.methods.ops import Ops
 
 LABELS = np.array([0, 0, 1, 1, 2, 2, 3, 3, 3, 3])  # Two base classes, then two novel ones.
 

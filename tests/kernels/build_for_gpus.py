@@ -19,14 +19,14 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
+from comex_fast.methods.objective import Discovery
 from triton.backends.compiler import GPUTarget
 
 import comex_kernels
 from comex_fast import preset
 from comex_fast.data.batching.colour import Colour
-from comex_fast.method.experts import Experts
-from comex_fast.method.objective import Discovery
-from comex_fast.ops import Ops
+from comex_fast.methods.experts import Experts
+from comex_fast.methods.ops import Ops
 from comex_fast.training.op_calls import random_views
 from comex_kernels import backends, cosine_logits, queue_aggregate, sinkhorn, swapped_cross_entropy
 from comex_kernels.fused import tile_table

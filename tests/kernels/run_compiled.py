@@ -50,7 +50,7 @@ def head_calls():
 
 def faults_of(name):
     if heads := [call for call in head_calls() if call.name == name]:
-        return kernel_check.objective_faults({name: heads})
+        return kernel_check.method_faults({name: heads})
     config = preset("imagenet-a", image_size=20, treat_as_large=True, **EVERY_COLOUR)
     if name == "resized_crops":
         return crop_faults()

@@ -5,8 +5,8 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from comex_fast.config import Augmentation
 from comex_fast.data.batching.colour import draw_colours
+from comex_fast.settings.groups import Augmentation
 from comex_kernels import Shares, colour_views, resized_crops
 from helpers import needs_triton
 from kernel_cases import DTYPES, assert_close

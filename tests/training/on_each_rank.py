@@ -6,24 +6,18 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch import nn
 
 import comex_fast
 from comex_fast.encoders import from_scratch
-from comex_fast.encoders.encoder import Encoder
 from comex_fast.features import encoding
 from comex_fast.jobs.opening import stored_features
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from helpers import tiny, trainer_for
-
-
-def without_batch_norm(preprocessing):
-    """Each rank's batch-norm statistics are its own, and nothing else should differ."""
-    return Encoder(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten()), 144, preprocessing)
+from helpers import stored_curve, tiny, trainer_for, without_batch_norm
 
 
 def main(out):
+    stored_curve(out / "stored")
     config = tiny(out, noise=0.0, jitter_prob=0.5, base_lr=0.02, epochs=1, calibrate=False)
     with patch.dict(from_scratch.FROM_SCRATCH, convnet=without_batch_norm):
         comex_fast.train(config)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import comex_fast
-from helpers import assert_same_weights, tiny, tiny_flags, torchrun
+from helpers import assert_follows_the_stored_curve, assert_same_weights, tiny, tiny_flags, torchrun
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
@@ -20,6 +20,8 @@ def test_ranks_match_one_process(ranks, tmp_path):
 
     assert json.loads((together / "config.json").read_text())["processes"] == ranks
     assert_same_weights(alone, together, tolerance=1e-4)
+    for out in alone, together:
+        assert_follows_the_stored_curve(out / "stored")
     first, second = (json.loads((out / "metrics.json").read_text()) for out in (alone, together))
     assert first["task_agnostic"] == second["task_agnostic"]
     for rank in range(ranks):  # Each image once and in order, even where a rank has none.
@@ -34,6 +36,5 @@ def test_a_run_compiled_on_two_ranks_opens_in_one_eager_process(tmp_path):
     (tmp_path / "model.safetensors").unlink()  # So that it is rebuilt from the checkpoint.
     stages = json.loads((tmp_path / "cost.json").read_text())
     assert comex_fast.train(tiny(tmp_path)) == stored | {"cost": ANY}
-    # Each of the two ranks fitted the classifier, and now one does. No other stage's arithmetic changes.
     again = json.loads((tmp_path / "cost.json").read_text())
-    assert [name for name in stages if again[name]["flop"] != stages[name]["flop"]] == ["calibration"]
+    assert [name for name in stages if again[name]["flop"] != stages[name]["flop"]] == []

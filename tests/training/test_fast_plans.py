@@ -7,9 +7,10 @@ import pytest
 from PIL import Image
 
 import comex_fast
-from comex_fast import fast_recipe, preset
+from comex_fast import preset
 from comex_fast.jobs.pack import pack
-from comex_fast.presets import RECIPES
+from comex_fast.settings import fast_recipe
+from comex_fast.settings.presets import RECIPES
 from comex_kernels import ops
 from helpers import photo, tiny, write_tree
 

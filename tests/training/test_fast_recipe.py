@@ -1,7 +1,6 @@
 """Muon, patch whitening, the smooth schedule and the count of a run's cost."""
 
 import json
-import signal
 from contextlib import nullcontext
 
 import numpy as np
@@ -13,28 +12,21 @@ from torch.nn.functional import conv2d
 from torch.utils.flop_counter import FlopCounterMode
 
 import comex_fast
-from comex_fast import InputError, limits, preset
-from comex_fast.config import Augmentation
+from comex_fast import InputError, preset
 from comex_fast.data.batching.crops import random_crops
 from comex_fast.encoders.patch_whitening import PatchWhitening
 from comex_fast.errors import Stopped
 from comex_fast.inference.scores import Scores
-from comex_fast.presets import RECIPES
-from comex_fast.training import trainer
+from comex_fast.methods.stored.method import StoredTargets
+from comex_fast.settings import checks
+from comex_fast.settings.groups import Augmentation
+from comex_fast.settings.presets import RECIPES
 from comex_fast.training.muon import Muon, orthogonalised
 from comex_fast.training.phases import plan_discovery
-from comex_fast.training.renewal import renew_targets
 from comex_fast.training.step import Step
-from helpers import album_config, assert_same_weights, tiny, trainer_for
+from helpers import album_config, assert_same_weights, stop_at, tiny, trainer_for
 
-FAST = {"encoder": "slimnet", "whiten_patches": True, "optimiser": "muon", "warmup_share": 0.2}
-
-
-def stop_at(monkeypatch, number):
-    call, steps = Step.__call__, iter(range(1, 10**6))
-    monkeypatch.setattr(
-        Step, "__call__", lambda *own: (call(*own), next(steps) == number and signal.raise_signal(signal.SIGTERM))
-    )
+FAST = {"encoder": "whitened-slimnet", "optimiser": "muon", "warmup_share": 0.2}
 
 
 def stages(run):
@@ -84,14 +76,14 @@ STORED = FAST | {"target_epochs": 2, "epochs": 4, "views": 1, "queue_size": 0, "
 
 
 def test_the_heads_end_on_the_last_clusters_and_nothing_else_moves(tmp_path, monkeypatch):
-    ends = []
-    monkeypatch.setattr(trainer, "renew_targets", lambda *given: ends.append(given) or renew_targets(*given))
+    ends, finish = [], StoredTargets.finish
+    monkeypatch.setattr(StoredTargets, "finish", lambda *given: ends.append(given) or finish(*given))
     for epochs in 0, 60:
         comex_fast.train(tiny(tmp_path / str(epochs), **STORED, head_epochs=epochs))
-    objective, source, phase, *_ = ends[-1]
-    task = phase.sampler.task
+    objective, tools = ends[-1]
+    task, source = tools.sampler.task, tools.source
     answers = Scores.of(objective.experts, source.features(task.novel), 1.0).novel.argmax(-1)
-    assert (answers == objective.targets[:, :5].argmax(1)).float().mean() > 0.9
+    assert (answers == objective.stored[:, :5].argmax(1)).float().mean() > 0.9
 
     joint = Scores.of(objective.experts, source.features(task.base), 1.0).joint.argmax(-1)
     assert (joint < objective.experts.num_base).float().mean() > 0.9
@@ -193,13 +185,12 @@ def test_stored_features_count_as_if_they_were_encoded(album, dinov2, tmp_path):
 
 @pytest.mark.parametrize("name", RECIPES["fast"])
 def test_it_stays_comex_from_scratch(name):
-    limits.check(config := preset(name, recipe="fast"))
+    checks.check(config := preset(name, recipe="fast"))
     own = config.architecture
     assert own.class_experts and own.batch_experts and not own.pretrained
-    assert own.encoder in limits.FROM_SCRATCH_NAMES
+    assert own.is_built_in
 
 
-@pytest.mark.parametrize("name", ["optimiser", "whiten_patches"])
-def test_a_pretrained_encoder_is_refused(name):
-    with pytest.raises(InputError, match=name.replace("_", "-")):
-        limits.check(preset("frozen", **{name: FAST[name]}))
+def test_muon_refuses_a_pretrained_encoder():
+    with pytest.raises(InputError, match="--optimiser muon"):
+        checks.check(preset("frozen", optimiser="muon"))

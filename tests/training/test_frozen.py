@@ -9,9 +9,9 @@ from torch.nn.functional import normalize
 
 import comex_fast
 from comex_fast import InputError
-from comex_fast.config import Preprocessing
 from comex_fast.data.batching.sampling import Sampler
 from comex_fast.encoders.hub import build_encoder
+from comex_fast.settings.groups import Preprocessing
 from helpers import TINY, assert_same_weights, photo, tiny, trainer_for, write_tree
 
 
@@ -74,7 +74,7 @@ def test_a_step_takes_two_cached_views_and_the_plain_one_only_if_it_must(count, 
     with trainer_for(config) as (trainer, task):
         feed = trainer.feed
         draw = next(Sampler.for_discovery(task, config.schedule, 1).draws(0, 1))
-        _, views = next(feed.batches([draw], int))
+        *_, views = next(feed.batches([draw], int))
     cached = torch.cat([feed.features(draw.rows)[None], feed.views[:count, draw.rows]])
     found = (views[:, None] == cached).all(-1)
     assert found.any(1).all() and (views[0] != views[1]).any(-1).all()

@@ -8,10 +8,10 @@ import torch
 
 import comex_fast
 from comex_fast import InputError, preset
-from comex_fast.config import Execution
 from comex_fast.encoders.from_scratch import resnet18
 from comex_fast.jobs.cache import clear_cache
 from comex_fast.machine import runtime
+from comex_fast.settings.groups import Execution
 from comex_fast.training import kernel_check, kernel_choice
 from comex_fast.training.op_calls import Call, encoder_calls
 from comex_fast.training.phases import plan_discovery, plan_pretraining
@@ -91,7 +91,7 @@ def test_a_passed_check_is_not_repeated_but_a_failed_one_and_another_shape_are(d
 
     def check(rows):
         call = Call("sinkhorn", (torch.rand(rows, 3, device=device),), {"iters": 3})
-        return kernel_check.objective_faults({"sinkhorn": [call]}, tmp_path), len(outcomes)
+        return kernel_check.method_faults({"sinkhorn": [call]}, tmp_path), len(outcomes)
 
     assert [check(rows) for rows in (4, 4, 4, 5)] == [({"sinkhorn": "differs"}, 3), ({}, 2), ({}, 2), ({}, 1)]
     clear_cache(tmp_path)

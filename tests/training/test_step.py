@@ -9,8 +9,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import comex_kernels
 from comex_fast import InputError, preset
+from comex_fast.methods.batch import Rows
 from comex_fast.training import cuda_graph, kernel_check
-from comex_fast.training.kernel_choice import choose_encoder_kernels, choose_objective_kernels
+from comex_fast.training.kernel_choice import begin, encoder_checks, method_checks
+from comex_fast.training.optimisers import Rates
 from comex_fast.training.phases import plan_discovery, plan_pretraining
 from comex_fast.training.step import Step
 from helpers import needs_triton, tiny, trainer_for
@@ -92,8 +94,8 @@ def test_the_compiled_step_s_gradients_are_as_exact_as_the_eager_one_s(device, t
         embedder, prototypes = Embedder(), objective.experts.base_class
         embedder.weight = weight = torch.nn.Parameter(torch.randn(9, prototypes.shape[1], device=device))
         labels, inputs = torch.arange(5, device=device), torch.randn(2, 5, 9, device=device)
-        step = Step(embedder, objective, *trainer.machine, momentum=0.9, weight_decay=0.0)
-        step([labels, inputs])
+        step = Step(embedder, objective, *trainer.machine, Rates(config.schedule, 0.0))
+        step([*Rows.unplaced(labels, 0), inputs])
     # At a rate of 0 the weights stay, and the first momenta are the gradients.
     exact = [own.detach().double().requires_grad_() for own in (weight, prototypes)]
     logits = cosine64(inputs.double() @ exact[0], exact[1]).flatten(0, 1) / config.objective.temperature
@@ -182,6 +184,10 @@ def test_a_graph_runs_each_batch_once_and_is_captured_again_for_a_new_shape(monk
     assert (seen, len(captures)) == (batches, 2)
 
 
+def chosen(checks, model, phase, config, machine):
+    return begin(checks(model, phase, config, machine), config, machine)()
+
+
 def as_on_a_gpu(trainer):
     """There, `auto` means Triton."""
     runtime = replace(trainer.machine.runtime, backend="triton")
@@ -203,14 +209,14 @@ def test_a_faulty_kernel_is_replaced_under_auto_and_refused_under_triton(fault, 
     config = tiny(tmp_path, **SMALLEST, device=device.type)
     with trainer_for(config) as (trainer, task):
         trainer, phase = as_on_a_gpu(trainer), plan_discovery(task, config, 1)
-        kernels = choose_objective_kernels(trainer.model, phase, config, trainer.machine)
+        kernels = chosen(method_checks, trainer.model, phase, config, trainer.machine)
         assert kernels.replaced == {"discovery": {"queue_aggregate": "torch"}}
         assert "The queue_aggregate kernel" in caplog.text
         ops = replace(trainer, kernels=kernels).build_step(phase).learner.objective.ops
         assert (ops.queue_aggregate.keywords, ops.sinkhorn.keywords) == ({"backend": "torch"}, {"backend": "triton"})
 
         with pytest.raises(InputError, match=r"the queue_aggregate kernel (differs|would not run)"):
-            choose_objective_kernels(trainer.model, phase, config.with_settings(backend="triton"), trainer.machine)
+            chosen(method_checks, trainer.model, phase, config.with_settings(backend="triton"), trainer.machine)
 
 
 @needs_triton
@@ -220,7 +226,7 @@ def test_a_faulty_kernel_of_the_encoder_is_replaced(device, tmp_path, monkeypatc
     config = tiny(tmp_path, **SMALLEST | {"batch_size": 2}, encoder="resnet18", device=device.type, cuda_graph=False)
     with trainer_for(config) as (trainer, task):
         trainer, phase = as_on_a_gpu(trainer), plan_discovery(task, config, 1)
-        kernels = choose_encoder_kernels(trainer.model, [phase], config, trainer.machine)
+        kernels = chosen(encoder_checks, trainer.model, phase, config, trainer.machine)
         replace(trainer, kernels=kernels).build_step(phase)
         ops = trainer.model.encoder.network.ops
     assert kernels.replaced == {"discovery": {"norm_relu": "torch"}}

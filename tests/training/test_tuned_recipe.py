@@ -8,17 +8,16 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_fast_recipe import stop_at
 
 import comex_fast
 from comex_fast import InputError
-from comex_fast.config import Preprocessing
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.hub import _Pooled, build_encoder
 from comex_fast.encoders.last_block import LastBlock
 from comex_fast.errors import Stopped
 from comex_fast.features import token_store
-from helpers import album_config, assert_same_weights, command, labels_of
+from comex_fast.settings.groups import Preprocessing
+from helpers import album_config, assert_same_weights, command, labels_of, stop_at
 
 transformers, timm = pytest.importorskip("transformers"), pytest.importorskip("timm")
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4, "image_size": 16}

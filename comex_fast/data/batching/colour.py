@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from comex_fast.config import Augmentation, Preprocessing
+from comex_fast.settings.groups import Augmentation, Preprocessing
 from comex_kernels import Shares, colour_views, pack_colours
 from comex_kernels.plain import colour as plain
 

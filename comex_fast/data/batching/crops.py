@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from comex_fast.config import Augmentation, Preprocessing
+from comex_fast.settings.groups import Augmentation, Preprocessing
 
 _ATTEMPTS = 10
 _ASPECT = 4 / 3

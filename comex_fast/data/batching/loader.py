@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from comex_fast.config import Preprocessing
 from comex_fast.data.batching.crops import Crops
 from comex_fast.data.decoding.pictures import Unreadable, least_side, reduction
 from comex_fast.data.images import Images
 from comex_fast.errors import InputError
+from comex_fast.settings.groups import Preprocessing
 
 logger = logging.getLogger(__name__)
 Decoded = TypeVar("Decoded")
@@ -37,6 +37,10 @@ class Loader(ABC):
     @abstractmethod
     def keep(self, rows: np.ndarray) -> None:
         """Decode these pictures now and keep as many as the memory budget allows."""
+
+    def resident(self) -> Tensor | None:
+        """Every picture as uint8 [n, 3, S, S], if all are small and on the device. A step then crops them itself."""
+        return None
 
     def check_unchanged(self, rows: Iterable[int]) -> None:
         """A file's card or share may be away, and going on without it would be a silent loss."""

@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from comex_fast.config import Preprocessing
 from comex_fast.data.batching.crops import Crops, pixel_boxes
-from comex_fast.data.batching.loader import Loader, upload
-from comex_fast.data.batching.resident import warp
+from comex_fast.data.batching.loader import Loader
+from comex_fast.data.batching.resident import warp_each
 from comex_fast.data.batching.torch_loader import cut_views
 from comex_fast.data.images import Images
 from comex_fast.data.loading_lock import waiting
 from comex_fast.machine.process import Machine
+from comex_fast.machine.transfer import upload
 from comex_fast.progress_bars import with_progress
+from comex_fast.settings.groups import Preprocessing
 from comex_kernels import Backend, resized_crops
 
 logger = logging.getLogger(__name__)
@@ -64,6 +65,10 @@ class PixelLoader(Loader):
     def keep(self, rows: np.ndarray) -> None:
         """Nothing needs decoding."""
 
+    def resident(self) -> Tensor | None:
+        is_whole = self.preprocessing.is_small and len(self.kept) == len(self.images)
+        return self.kept.permute(0, 3, 1, 2) if is_whole else None
+
     def arrange(self, rows: np.ndarray, start: int) -> np.ndarray:
         """Gives each rank the rows that it keeps, as far as its places go. The few others fill the places left."""
         ranks = self.world.size
@@ -79,7 +84,7 @@ class PixelLoader(Loader):
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
         pictures, interpolation = self._pictures(rows).permute(0, 3, 1, 2), self.preprocessing.interpolation
         if self.preprocessing.is_small:
-            return [warp(pictures.float(), crops) for crops in groups]
+            return warp_each(pictures, groups)
         if self.device.type == "cpu":
             return cut_views(
                 pictures.permute(0, 2, 3, 1).numpy().__getitem__, groups, interpolation, self.pool, self.device

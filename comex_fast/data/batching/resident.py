@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import grid_sample
 
 from comex_fast.data.batching.crops import Crops, centre_crops
-from comex_fast.data.batching.loader import DecodingLoader, Loader, upload
+from comex_fast.data.batching.loader import DecodingLoader, Loader
 from comex_fast.data.batching.prefetch import prefetched
+from comex_fast.machine.transfer import upload
 from comex_fast.progress_bars import with_progress
 
 _CHUNK = 512
@@ -39,20 +40,29 @@ class ResidentLoader(Loader):
         """Every picture is kept already."""
 
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
-        pictures = self.pixels[upload(rows, self.device)].float()
-        return [warp(pictures, crops) for crops in groups]
+        return warp_each(self.pixels[upload(rows, self.device)], groups)
+
+    def resident(self) -> Tensor:
+        return self.pixels
 
 
-def warp(pictures: Tensor, crops: Crops) -> Tensor:
-    """Bilinear crops of float pictures [N, 3, H, W], which are black outside. All views are one tall image."""
+def warp_each(pictures: Tensor, groups: Sequence[Crops]) -> list[Tensor]:
+    return [warp(pictures, *(upload(part, pictures.device) for part in geometry(crops))) for crops in groups]
+
+
+def geometry(crops: Crops) -> tuple[np.ndarray, np.ndarray]:
+    """Where a step right, a step down and each view's centre lie in its picture [3, N, V, 2], and the steps [S]."""
     left, top, right, bottom = np.moveaxis(crops.boxes, -1, 0)
     cos, sin, width, height = np.cos(crops.angles), np.sin(crops.angles), right - left, bottom - top
     affine = [[cos * width, sin * width], [-sin * height, cos * height], [left + right - 1, top + bottom - 1]]
-    # Each is [N, V, 1, 1, 2]: where a step right, a step down and the centre of a view lie in its picture.
-    across, down, centre = upload(np.transpose(affine, (0, 3, 2, 1)), pictures.device)[:, :, :, None, None]
-    steps = (torch.arange(crops.size, device=pictures.device) * 2 + 1) / crops.size - 1
+    return np.transpose(affine, (0, 3, 2, 1)), (np.arange(crops.size, dtype=np.float32) * 2 + 1) / crops.size - 1
+
+
+def warp(pictures: Tensor, affine: Tensor, steps: Tensor) -> Tensor:
+    """Bilinear crops of uint8 pictures [N, 3, H, W], which are black outside. All views are one tall image."""
+    across, down, centre = affine[:, :, :, None, None]
     grid = (steps[:, None] * across + (steps[:, None, None] * down + centre)).flatten(1, 2)
-    views = grid_sample(pictures, grid, padding_mode="border", align_corners=False)
+    views = grid_sample(pictures.float(), grid, padding_mode="border", align_corners=False)
     inside = (grid[..., 0].abs() <= 1) & (grid[..., 1].abs() <= 1)
     views = (views * inside[:, None]).round_().to(torch.uint8)
-    return views.unflatten(2, (-1, crops.size)).permute(2, 0, 3, 4, 1).contiguous().movedim(-1, 2)
+    return views.unflatten(2, (-1, len(steps))).permute(2, 0, 3, 4, 1).contiguous().movedim(-1, 2)

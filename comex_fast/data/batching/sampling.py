@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from comex_fast.config import Schedule
 from comex_fast.data.task import Task
 from comex_fast.errors import InputError
+from comex_fast.settings.groups import Schedule
 
 
 class Draw(NamedTuple):
@@ -18,22 +18,25 @@ class Draw(NamedTuple):
     rows: np.ndarray
     """[Nb + Nn], base rows first."""
     labels: np.ndarray
-    """[Nb]. For stored targets, each novel row's place in the novel set follows."""
+    """[Nb]"""
+    places: np.ndarray
+    """[Nn] in the task's novel rows."""
+    indices: np.ndarray
+    """[Nb + Nn]: each row's place among the images that the caller gave."""
     rng: np.random.Generator
     """For this step's augmentation."""
-    base_rows: int
-    indices: np.ndarray | None = None
-    """[Nb + Nn] for a caller's own functions: each row's place among the images that the caller gave."""
 
-    def labels_in(self, order: np.ndarray) -> np.ndarray:
-        """For the rows in this order, which keeps the base rows first. Any `indices` follow, and then the epoch."""
-        labels = self.labels[order[: len(self.labels)]]
-        return labels if self.indices is None else np.concatenate([labels, self.indices[order], [self.epoch]])
+    def facts(self, order: np.ndarray | None = None) -> list[np.ndarray]:
+        """The labels, places, indices and epoch, for the rows in an `order` that keeps the base rows first."""
+        order = np.arange(len(self.rows)) if order is None else order
+        base, novel = order[: len(self.labels)], order[len(self.labels) :] - len(self.labels)
+        return [self.labels[base], self.places[novel], self.indices[order], np.array(self.epoch)]
 
     @property
     def sets(self) -> list[tuple[int, np.ndarray]]:
         """Where the base rows and the novel rows start, with those rows."""
-        return [(0, self.rows[: self.base_rows]), (self.base_rows, self.rows[self.base_rows :])]
+        count = len(self.labels)
+        return [(0, self.rows[:count]), (count, self.rows[count:])]
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,6 @@ class Sampler:
     novel_rows: int
     steps_per_epoch: int
     seed: tuple[int, int]
-    has_stored_targets: bool = False
-    tells_rows: bool = False
 
     @classmethod
     def for_pretraining(cls, task: Task, schedule: Schedule, ranks: int) -> Self:
@@ -52,16 +53,16 @@ class Sampler:
         return cls(task, rows, 0, len(task.base) // rows, (schedule.seed, 0))
 
     @classmethod
-    def for_discovery(cls, task: Task, schedule: Schedule, ranks: int, has_stored_targets: bool = False) -> Self:
+    def for_discovery(cls, task: Task, schedule: Schedule, ranks: int, by_novel_set: bool = False) -> Self:
         base, novel = len(task.base), len(task.novel)
         rows = _batch_rows(schedule.batch_size, base + novel, ranks)
         wanted = round(rows * (schedule.base_share or base / (base + novel)))
         # Both sets get a row, and neither more rows than it has images.
         base_rows = min(max(wanted, 1, rows - novel), rows - 1, base)
-        steps = base // base_rows if schedule.base_share and not schedule.as_simgcd else (base + novel) // rows
-        if has_stored_targets:
+        steps = base // base_rows if schedule.base_share and not schedule.as_in_gcd else (base + novel) // rows
+        if by_novel_set:
             steps = novel // (rows - base_rows)
-        return cls(task, base_rows, rows - base_rows, steps, (schedule.seed, 1), has_stored_targets)
+        return cls(task, base_rows, rows - base_rows, steps, (schedule.seed, 1))
 
     def draws(self, start: int, stop: int) -> Iterator[Draw]:
         """Steps `start` up to `stop`, counted from the beginning of the phase."""
@@ -72,11 +73,8 @@ class Sampler:
                 base = _passes(rng, len(self.task.base), self.base_rows, self.steps_per_epoch)
                 novel = _passes(rng, len(self.task.novel), self.novel_rows, self.steps_per_epoch)
             rows = np.concatenate([self.task.base[base[position]], self.task.novel[novel[position]]])
-            labels = self.task.base_labels[base[position]]
-            if self.has_stored_targets:
-                labels = np.concatenate([labels, novel[position]])
-            indices = self.task.indices[rows] if self.tells_rows else None
-            yield Draw(epoch, rows, labels, np.random.default_rng([*self.seed, 1, step]), self.base_rows, indices)
+            facts = self.task.base_labels[base[position]], novel[position], self.task.indices[rows]
+            yield Draw(epoch, rows, *facts, np.random.default_rng([*self.seed, 1, step]))
 
 
 def _batch_rows(batch_size: int, images: int, ranks: int) -> int:

@@ -6,11 +6,14 @@ from torch.nn.functional import normalize
 
 from bench.baseline import BaselineHeads
 from comex_fast import Config
-from comex_fast.method.experts import Experts
-from comex_fast.method.objective import Discovery, Pretraining
-from comex_fast.method.official_names import expert_tensors
-from comex_fast.method.queue import Queue
-from comex_fast.ops import Ops
+from comex_fast.methods.batch import Rows
+from comex_fast.methods.comex import ComEx
+from comex_fast.methods.experts import Experts
+from comex_fast.methods.method import Setup
+from comex_fast.methods.official_names import expert_tensors
+from comex_fast.methods.ops import Ops
+from comex_fast.methods.pretraining import Pretraining
+from comex_fast.methods.queue import Queue
 from helpers import needs_triton
 from op_counter import OpCounter
 
@@ -21,7 +24,11 @@ def build(cb=3, cn=4, backend="torch", **settings):
     torch.manual_seed(0)
     defaults = {"hidden_dim": 10, "proj_dim": 6, "num_heads": 2, "queue_size": 12}
     config = Config().with_settings(num_base_classes=cb, num_novel_classes=cn, **defaults | settings)
-    return Discovery(Experts(DIM, cb, cn, config.architecture), config.objective, Ops.on(backend)), config
+    return ComEx(Setup(config, Experts(DIM, cb, cn, config.architecture), Ops.on(backend))), config
+
+
+def outcome_of(method, features, labels):
+    return method(features, Rows(labels, *[labels[:0]] * 3))
 
 
 @pytest.mark.parametrize(
@@ -39,7 +46,7 @@ def test_equals_the_baseline(cb, cn, heads, base_rows, novel_rows):
             torch.randint(cb, (base_rows,)),
         )
         ours, theirs = (
-            objective(features, labels).loss,
+            outcome_of(objective, features, labels).loss,
             baseline(list(features), torch.cat([labels, torch.full((novel_rows,), cb)])),
         )
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
@@ -51,7 +58,7 @@ def test_equals_the_baseline(cb, cn, heads, base_rows, novel_rows):
 def test_batch_experts_alone_take_targets_from_the_novel_batch_expert():
     objective, _ = build(class_experts=False, queue_size=0)
     features, labels = torch.randn(2, 9, DIM), torch.randint(3, (4,))
-    outcome = objective(features, labels)
+    outcome = outcome_of(objective, features, labels)
     granularities, _ = objective.experts(features, objective.ops)
     for targets, logits in zip(outcome.targets, granularities, strict=True):
         assert logits.class_experts is None
@@ -64,24 +71,24 @@ def test_batch_experts_alone_take_targets_from_the_novel_batch_expert():
 def test_each_head_has_its_own_loss():
     objective, _ = build(num_heads=3, queue_size=0)
     features, labels = torch.randn(2, 9, DIM), torch.randint(3, (4,))
-    before = objective(features, labels).head_losses
+    before = outcome_of(objective, features, labels).head_losses
     objective.experts.novel[0].data[1].neg_()
-    assert (objective(features, labels).head_losses != before).tolist() == [False, True, False]
+    assert (outcome_of(objective, features, labels).head_losses != before).tolist() == [False, True, False]
 
 
 def test_small_crops_predict_but_give_no_targets():
     objective, _ = build(queue_size=0)
     features, labels = torch.randn(4, 9, DIM, requires_grad=True), torch.randint(3, (4,))
-    outcome = objective(features, labels)
-    torch.testing.assert_close(outcome.targets, objective(features[:2], labels).targets)
+    outcome = outcome_of(objective, features, labels)
+    torch.testing.assert_close(outcome.targets, outcome_of(objective, features[:2], labels).targets)
     assert torch.autograd.grad(outcome.loss, features)[0][2:].ne(0).all()
 
 
 def test_pretraining_is_cross_entropy_of_cosines_over_both_views():
-    objective, config = build()
+    objective, _ = build()
     features, labels = torch.randn(2, 5, DIM), torch.randint(3, (5,))
     log_probabilities = (normalize(features, dim=-1) @ objective.experts.base_class.T / 0.1).log_softmax(-1)
-    loss = Pretraining(objective.experts, config.objective, objective.ops)(features, labels).loss
+    loss = outcome_of(Pretraining(objective.setup), features, labels).loss
     torch.testing.assert_close(loss, -log_probabilities[:, range(5), labels].mean())
 
 
@@ -100,7 +107,7 @@ def test_the_queue_holds_the_latest_rows(size, full, held):
 @needs_triton
 def test_the_triton_step_asks_little_of_the_device(monkeypatch, device):
     import kernel_guards
-    from comex_kernels.fused import tuning
+    from comex_kernels.fused import tile_table
 
     launches = []
     for module in kernel_guards.KERNEL_MODULES:
@@ -112,9 +119,9 @@ def test_the_triton_step_asks_little_of_the_device(monkeypatch, device):
         labels = torch.randint(50, (128,), device=device)
         objective.to(device)
         launches.clear()
-        with OpCounter() as counter, tuning.pinned(0):
+        with OpCounter() as counter, tile_table.pinned(0):
             objective.experts.normalise_prototypes()
-            objective(features, labels).loss.backward()
+            outcome_of(objective, features, labels).loss.backward()
         assert counter.waits == 0
         assert launches.count("comex_kernels.fused.sinkhorn_kernels") == 2
         totals.append(counter.work.total() + len(launches))

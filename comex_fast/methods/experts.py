@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
 
-from comex_fast.config import Architecture
-from comex_fast.method.projectors import Projectors
-from comex_fast.ops import Ops
+from comex_fast.methods.ops import Ops
+from comex_fast.methods.projectors import Projectors
+from comex_fast.settings.groups import Architecture
 
 
 class Pair(NamedTuple):

@@ -11,6 +11,8 @@ _MOST_PRETRAIN_EPOCHS = 30
 # What is left pays for the clustering, the heads' last fit and the calibration.
 _PLANNED_SHARE = 0.985
 _TRAINING_PER_RENEWAL = 5
+COMPILED_FROM = 100
+"""PFLOP. Compiling takes minutes and spares a card about a quarter of each step, so a shorter run would lose by it."""
 
 
 class Costs(NamedTuple):
@@ -32,6 +34,7 @@ def shapes(budget: float, side: int) -> dict[str, Any]:
     width = max(32, 16 * round(_WIDTH * scale / 16))
     return {
         "width": width,
+        "compile": budget >= COMPILED_FROM,
         # The patches have a channel for each pixel of this side, and a narrower convolution would waste them.
         "image_size": min(side, max(64, min(width // 32 * 32, 128))),
         "batch_size": min(_BATCH, max(32, 2 ** round(math.log2(_BATCH * scale)))),

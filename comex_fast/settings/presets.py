@@ -1,9 +1,9 @@
 """Named settings. A preset sets up a benchmark, and a recipe or a method changes how any preset trains."""
 
-from typing import Any
+from typing import Any, get_args
 
-from comex_fast.config import NAMES, Config
 from comex_fast.errors import InputError
+from comex_fast.methods import catalogue
 
 Settings = dict[str, Any]
 
@@ -46,7 +46,7 @@ _TINY_IMAGENET: Settings = {
 }
 _MINI_IMAGENET: Settings = {"dataset": "folders", "num_base_classes": 70, "num_novel_classes": 30, "image_size": 80}
 
-# Each is a change from the defaults in `config`, which are the paper's CIFAR recipe.
+# Each is a change from the defaults in `groups`, which are the paper's CIFAR recipe.
 PRESETS: dict[str, Settings] = {
     "digits": {
         "recipe": "best",
@@ -125,11 +125,11 @@ _BEST_FROZEN = _BEST | {"whiten": True, "graph_start": True}
 # Starting from good clusters, small heads and half the epochs are enough.
 _BEST_FROZEN |= {"hidden_dim": 512, "proj_dim": 128, "epochs": 10}
 # Whitening needs cached features. Steps that suit the experts would wreck pretrained weights.
-_FINE_TUNE = _BEST_FROZEN | {"frozen_views": 0, "whiten": False}
-_FINE_TUNE |= {"batch_size": 64, "base_lr": 0.05, "encoder_lr_scale": 0.002}
-_TUNED = _BEST_FROZEN | {"frozen_views": 0, "token_views": 2, "compile": True, "method": "simgcd", "survey": True}
+_LAST_BLOCKS = _BEST_FROZEN | {"frozen_views": 0, "whiten": False, "tune_blocks": 2}
+_LAST_BLOCKS |= {"batch_size": 64, "base_lr": 0.05, "encoder_lr_scale": 0.01}
+_TUNED = _BEST_FROZEN | {"frozen_views": 0, "token_views": 2, "compile": True, "survey": True}
 _TUNED |= {"pretrain_epochs": 0, "epochs": 40, "batch_size": 128, "base_share": 0.5, "warmup_share": 0.02}
-_TUNED |= {"base_lr": 0.1, "min_lr": 1e-4, "weight_decay": 5e-5, "as_simgcd": True}
+_TUNED |= {"base_lr": 0.1, "min_lr": 1e-4, "weight_decay": 5e-5, "as_in_gcd": True, "method": catalogue.FOR_TUNING}
 _IMAGENETS = ["imagenet-a", "imagenet-b", "imagenet-c"]
 # `fast_recipe` adds the settings that follow from the task.
 _FAST = _BEST | {"budget": "auto", "encoder": "deepnet", "image_size": 32, "centre_crop": 1.0, "treat_as_large": False}
@@ -138,7 +138,7 @@ _FAST |= {"pretrain_weight_decay": 5e-4, "weight_decay": 5e-4, "label_smoothing"
 _FAST |= {"target_epochs": 3, "halved_rounds": 2, "head_epochs": 10, "views": 1, "queue_size": 0}
 _FAST |= {"num_heads": 1, "overcluster_factor": 10, "hidden_dim": 512, "proj_dim": 128}
 _FAST |= {"min_area": 0.35, "cutout": 0.3, "pad_prob": 0.0, "blur_prob": 0.0}
-_FAST |= {"compile": False}  # Compiling takes minutes, which only a budget far above the default would win back.
+_FAST |= {"compile": False}
 
 # What each recipe changes, for the presets that have it.
 RECIPES: dict[str, dict[str, Settings]] = {
@@ -154,67 +154,39 @@ RECIPES: dict[str, dict[str, Settings]] = {
     | dict.fromkeys(_IMAGENETS, _UNO_V2_IMAGENET),
     "fast": {name: _FAST for name in PRESETS if name not in ("digits", "frozen")},
     "tuned": {"frozen": _TUNED},
-    "last-blocks": {"frozen": _FINE_TUNE | {"tune_blocks": 2, "encoder_lr_scale": 0.01}},
-    "fine-tune": {"frozen": _FINE_TUNE},
+    "last-blocks": {"frozen": _LAST_BLOCKS},
 }
 # What `labelled` changes in any preset.
 _PHOTOS: Settings = {"num_base_classes": None, "num_novel_classes": "auto", "survey": True}
-METHODS: dict[str, Settings] = {"comex": {}, "uno": {"batch_experts": False, "queue_size": 0}}
-METHODS["simgcd"] = METHODS["uno"] | {"num_heads": 1, "as_simgcd": True}
 
 
-def preset(name: str | None = None, *, recipe: str | None = None, method: str | None = None, **settings: Any) -> Config:
-    """A preset's configuration, with any settings changed: `preset("cifar10", data_dir="data", epochs=20)`.
-
-    Without a name it is small for a `data_dir` or the fast recipe, frozen for `labelled` photos, and else digits.
-    """
+def defaults(name: str | None, recipe: str | None, method: str | None, settings: Settings) -> Settings:
+    """What these names give, beside the `settings` that were asked for."""
     has_photos = bool(settings.get("labelled") or settings.get("unlabelled"))
     name = name or ("small" if settings.get("data_dir") or recipe == "fast" else "frozen" if has_photos else "digits")
     if name not in PRESETS:
         raise InputError(f"there is no preset {name!r}; choose from {', '.join(PRESETS)}")
-    asked = {title for title, value in (("recipe", recipe), ("method", method)) if value}
     recipe = recipe or PRESETS[name].get("recipe", "paper")
     recipes = [title for title, presets in RECIPES.items() if name in presets]
     if recipe not in recipes:
         raise InputError(f"preset {name} has no --recipe {recipe}; choose from {', '.join(recipes)}")
-    method = method or _own_method(name, recipe)
-    if method not in METHODS:
-        raise InputError(f"there is no --method {method}; choose from {', '.join(METHODS)}")
+    asks_method, method = bool(method), method or own_method(name, recipe)
+    if method not in get_args(catalogue.Name):
+        raise InputError(f"there is no --method {method}; choose from {', '.join(get_args(catalogue.Name))}")
 
-    defaults = PRESETS[name] | RECIPES[recipe][name] | METHODS[method] | {"all_classes": True}
-    if method == "simgcd" and defaults.get("dataset") == "cifar100":
-        defaults["entropy_weight"] = 4.0  # As its authors have it.
+    values: Settings = PRESETS[name] | RECIPES[recipe][name] | {"all_classes": True}
+    values |= catalogue.defaults(method, values.get("dataset", ""))
     if has_photos:
-        defaults |= _PHOTOS
-    if has_photos and defaults.get("frozen_views"):
-        defaults["frozen_views"] = 1  # Encoding is most of such a run's time, and further views gain it little.
+        values |= _PHOTOS
+    if has_photos and values.get("frozen_views"):
+        values["frozen_views"] = 1  # Encoding is most of such a run's time, and further views gain it little.
     is_mixed = name == "frozen" and (settings.get("labelled_share", 1) != 1 or recipe == "tuned")
-    if (has_photos or is_mixed) and "method" not in asked and recipe != "fast":
-        defaults["labels_from"] = "survey"
+    if (has_photos or is_mixed) and not asks_method and recipe != "fast":
+        values["labels_from"] = "survey"
     if names := settings.get("base_classes"):
-        defaults["num_base_classes"] = len(names)
-    names = {"preset": name, "recipe": recipe, "method": method}
-    return Config().with_defaults(**defaults | names).marking(asked).with_settings(**settings)
+        values["num_base_classes"] = len(names)
+    return values | {"preset": name, "recipe": recipe, "method": method}
 
 
-def _own_method(name: str, recipe: str) -> str:
-    return RECIPES.get(recipe, {}).get(name, {}).get("method", "comex")
-
-
-def chosen_settings(config: Config) -> Settings:
-    """Those that were asked for by name, and any others that are not the preset's own, as in a Config built by hand."""
-    settings = config.settings()
-    chosen = {name: settings[name] for name in config.chosen - {*NAMES}}
-    is_asked = "method" in config.chosen or config.method != _own_method(config.preset, config.recipe)
-    method = {"method": config.method} if is_asked else {}
-    plain = preset(config.preset, recipe=config.recipe, **method, **chosen).settings()
-    return chosen | method | {name: value for name, value in settings.items() if value != plain[name]}
-
-
-def planned_again(config: Config, **settings: Any) -> Config:
-    """As if these settings had been asked for in the first place, with the defaults that follow from them."""
-    asked = chosen_settings(config) | settings
-    name = asked.pop("preset", config.preset)
-    if name == config.preset:
-        asked.setdefault("recipe", config.recipe)
-    return preset(name, **asked)
+def own_method(name: str, recipe: str) -> str:
+    return RECIPES.get(recipe, {}).get(name, {}).get("method", catalogue.USUAL)

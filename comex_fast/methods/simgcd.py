@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from comex_fast.config import Architecture, Objective
-from comex_fast.method.experts import Experts, Logits, Pair, point_at_centres, unit_prototypes
-from comex_fast.method.objective import Outcome, Pretraining
-from comex_fast.ops import Ops
+from comex_fast.methods.batch import Batch
+from comex_fast.methods.experts import Experts, Logits, Pair, point_at_centres, unit_prototypes
+from comex_fast.methods.method import Method, Setup
+from comex_fast.methods.ops import Ops
+from comex_fast.settings.groups import Architecture
 
-_LABELLED_WEIGHT = 0.35
-_TEACHER_FIRST, _TEACHER_LAST, _TEACHER_SHARE = 0.07, 0.04, 0.15
-_CLASS_TEMPERATURE, _VIEW_TEMPERATURE = 0.07, 1.0
+_COOLING_SHARE = 0.15
 
 
 class Prototypes(Experts):
@@ -28,10 +27,10 @@ class Prototypes(Experts):
         self.projector = nn.Sequential(*layers, nn.Linear(hidden, architecture.proj_dim))
 
     def forward(self, features: Tensor, ops: Ops) -> tuple[list[Logits], Tensor]:
-        """features [V, N, D] -> the logits, and the projections [V, N, P]"""
+        """features [V, N, D] -> the logits, and the projections [1, 1, 1, V, N, P]"""
         logits = ops.cosine_logits(features.flatten(0, 1), torch.cat([self.base_class, self.novel[0][0]]))
         base, novel = logits.unflatten(0, features.shape[:2]).split([self.num_base, self.num_novel], -1)
-        return [Logits(Pair(base, novel[None]), None)], self.projector(features)
+        return [Logits(Pair(base, novel[None]), None)], self.projector(features)[None, None, None]
 
     @torch.no_grad()
     def start_from(self, features: Tensor, clusterings: list[Tensor]) -> None:
@@ -39,38 +38,34 @@ class Prototypes(Experts):
         point_at_centres(self.novel[0], (units - units.mean(0))[None], clusterings[0])
 
 
-class SimGcd(Pretraining):
+class SimGcd(Method):
+    name, experts_type, takes_whole_pile = "simgcd", Prototypes, True
     progress: Tensor
     """The share of the steps that are done. It is on the device, so that a replayed graph moves it too."""
 
-    def __init__(self, experts: Experts, settings: Objective, ops: Ops, steps: int) -> None:
-        super().__init__(experts, settings, ops)
-        self.steps = max(1, steps)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         self.register_buffer("progress", torch.zeros(()))
 
-    def trained_parameters(self) -> list[nn.Parameter]:
-        return list(self.experts.parameters())
+    def after_step(self) -> None:
+        self.progress += 1 / max(1, self.setup.steps)
 
-    def forward(self, features: Tensor, labels: Tensor) -> Outcome:
-        """features [2, Nb + Nn, D], labels [Nb]"""
-        ((experts, _),), projections = self.experts(features, self.ops)
-        with torch.autocast(features.device.type, enabled=False):
-            cosines, units = torch.cat([experts.base, experts.novel[0]], -1), normalize(projections.float(), dim=-1)
-            logs, known = (cosines / self.settings.temperature).log_softmax(-1), len(labels)
-            cooled = (self.progress / _TEACHER_SHARE).clamp(max=1)
-            teacher = (cosines.detach().flip(0) / (_TEACHER_FIRST + cooled * (_TEACHER_LAST - _TEACHER_FIRST))).softmax(
-                -1
-            )
-            self.progress += 1 / self.steps
+    def loss(self, batch: Batch) -> Tensor:
+        settings, labels, known = self.settings, batch.labels, len(batch.labels)
+        (first, last), (of_classes, of_views) = settings.teacher_temperatures, settings.contrast_temperatures
+        with torch.autocast(labels.device.type, enabled=False):
+            cosines, units = batch.logits[0], batch.projections[0]
+            logs = (cosines / settings.temperature).log_softmax(-1)
+            temperature = first + (self.progress / _COOLING_SHARE).clamp(max=1) * (last - first)
+            teacher = (cosines.detach().flip(0) / temperature).softmax(-1)
 
-            mean, rows = logs.exp().mean((0, 1)), torch.arange(features.shape[1], device=labels.device)
+            mean, rows = logs.exp().mean((0, 1)), torch.arange(units.shape[1], device=labels.device)
             unevenness = (mean * (mean * len(mean)).log()).sum()
-            of_all = -(teacher * logs).sum(-1).mean() + self.settings.entropy_weight * unevenness
-            of_all += _contrast(units, rows, _VIEW_TEMPERATURE)
+            of_all = -(teacher * logs).sum(-1).mean() + settings.entropy_weight * unevenness
+            of_all += _contrast(units, rows, of_views)
             of_labelled = cross_entropy(logs[:, :known].flatten(0, 1), labels.repeat(2))
-            of_labelled += _contrast(units[:, :known], labels, _CLASS_TEMPERATURE)
-            loss = (1 - _LABELLED_WEIGHT) * of_all + _LABELLED_WEIGHT * of_labelled
-        return Outcome(loss, loss.detach()[None])
+            of_labelled += _contrast(units[:, :known], labels, of_classes)
+            return (1 - settings.labelled_weight) * of_all + settings.labelled_weight * of_labelled
 
 
 def _contrast(units: Tensor, kinds: Tensor, temperature: float) -> Tensor:

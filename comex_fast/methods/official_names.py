@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from comex_fast.method.experts import Experts
-from comex_fast.method.model import ModelWithHeads
+from comex_fast.errors import InputError
+from comex_fast.methods.experts import Experts
+from comex_fast.methods.model import ModelWithHeads
 
 PRETRAINED_MODULES = ("encoder.", "head_base.")
 _FROM_UNO = {"head_lab": "head_base", "head_unlab": "head_novel", "head_unlab_over": "head_novel_over"}
@@ -17,6 +18,8 @@ def model_tensors(model: ModelWithHeads) -> dict[str, Tensor]:
 
 def official_state(model: ModelWithHeads) -> dict[str, Tensor]:
     """A state dict that the official model loads strictly."""
+    if type(model.experts) is not Experts:
+        raise InputError("that format has no place for SimGCD's heads; export the run as onnx or encoder")
     state = {
         name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in model_tensors(model).items()
     }

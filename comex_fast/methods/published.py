@@ -37,6 +37,8 @@ _ABLATION = {
 
 def published(config: Config, variant: str) -> dict[str, float]:
     """The paper's figures for a sweep's variant, by metric. Empty where the paper has none."""
+    if config.own_method:
+        return {}
     benchmark = "imagenet" if config.data.dataset == "imagenet" else config.preset
     figures: dict[str, float | None] = {"task_agnostic_official.all": _ABLATION.get(variant, {}).get(benchmark)}
     if variant == "default":

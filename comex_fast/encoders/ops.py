@@ -1,14 +1,24 @@
-"""The ops as the method calls them, each bound to a backend."""
+"""The ops as an encoder calls them, each bound to a backend."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 import comex_kernels
 from comex_kernels import Backend
+
+
+class Backends(NamedTuple):
+    usual: Backend
+    exceptions: Mapping[str, Backend] = MappingProxyType({})
+
+    def bound(self, name: str) -> Callable[..., Any]:
+        """The op of that name in `comex_kernels`."""
+        return partial(getattr(comex_kernels, name), backend=self.exceptions.get(name, self.usual))
 
 
 @dataclass(frozen=True)
@@ -17,21 +27,11 @@ class OpSet:
 
     @classmethod
     def on(cls, backend: Backend, **exceptions: Backend) -> Self:
-        return cls.of(lambda name: partial(getattr(comex_kernels, name), backend=exceptions.get(name, backend)))
+        return cls.of(Backends(backend, exceptions).bound)
 
     @classmethod
     def of(cls, make: Callable[[str], Callable[..., Any]]) -> Self:
         return cls(*(make(field.name) for field in fields(cls)))
-
-
-@dataclass(frozen=True)
-class Ops(OpSet):
-    """Those of the heads and objective."""
-
-    sinkhorn: Callable[..., Tensor]
-    queue_aggregate: Callable[..., Tensor]
-    cosine_logits: Callable[..., Tensor]
-    swapped_cross_entropy: Callable[..., Tensor]
 
 
 @dataclass(frozen=True)

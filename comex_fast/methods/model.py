@@ -6,11 +6,10 @@ from torch import Tensor, nn
 from comex_fast.config import Config
 from comex_fast.discovery.whitening import Whitening
 from comex_fast.encoders.encoder import Encoder
-from comex_fast.encoders.from_scratch import deepnet, with_patch_whitening
+from comex_fast.encoders.from_scratch import deepnet
 from comex_fast.encoders.hub import build_encoder
 from comex_fast.errors import InputError
-from comex_fast.method.experts import Experts
-from comex_fast.method.simgcd import Prototypes
+from comex_fast.methods.built_in import method_of
 
 PRETRAINED_PARTS = ("encoder.", "experts.base_class")
 HEAD_PARTS = ("experts.", "head_losses")
@@ -55,8 +54,7 @@ class ModelWithHeads(Model):
     """[H]: each head's mean loss in the last epoch of discovery."""
 
     def _add_heads(self, config: Config) -> None:
-        kind = Prototypes if config.method == "simgcd" else Experts
-        self.experts = kind(self.encoder.dim, *config.data.classes, config.architecture)
+        self.experts = method_of(config).experts_type(self.encoder.dim, *config.data.classes, config.architecture)
         self.register_buffer("head_losses", torch.zeros(config.architecture.num_heads))
 
     @property
@@ -85,8 +83,6 @@ def encoder_for(config: Config, module: nn.Module | None = None) -> Encoder:
         encoder = deepnet(config.preprocessing, config.architecture.width)
     else:
         encoder = build_encoder(name, config.preprocessing, module, config.architecture.encoder_revision)
-    if config.architecture.whiten_patches:
-        encoder = with_patch_whitening(encoder)
     if tuned:
         blocks = encoder.blocks()
         if tuned > len(blocks):

@@ -1,1 +1,0 @@
-"""ComEx: the experts, the queue and the objective. Tensors in, tensors out."""

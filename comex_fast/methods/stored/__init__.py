@@ -1,0 +1,1 @@
+"""Discovery against targets from clusters of the whole novel set."""

@@ -1,0 +1,1 @@
+"""The settings: their groups, bounds, presets and recipes. Nothing here loads torch."""
