@@ -1,7 +1,7 @@
 """A numbered collection of pictures, in files, in a pack or in memory."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -10,7 +10,9 @@ from PIL import Image
 
 from comex_fast.data.decoding.pictures import read_picture, upright_rgb, why_unreadable
 from comex_fast.data.decoding.probing import Kind, digest_of, holds
+from comex_fast.data.decoding.workers import TINY_PIXELS, map_files, tiny_pixels
 from comex_fast.data.pack import Pack
+from comex_fast.progress_bars import with_progress
 
 Fetch = Callable[[], Image.Image]
 Named = tuple[str, int]
@@ -34,6 +36,8 @@ class Images:
     pack: Pack | None = None
     pack_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """[n] with a `pack`: each picture's row in it."""
+    decoded: dict[int, np.ndarray] = field(default_factory=dict)
+    """By digest, uint8 [H, W, 3]: the tiny pictures that the index has just read, and that need no second read."""
 
     @classmethod
     def in_pack(cls, pack: Pack, start: int, stop: int) -> Self:
@@ -69,6 +73,7 @@ class Images:
             fetches,
             parts[0].pack,
             np.concatenate([part.pack_rows for part in parts]),
+            {digest: pixels for part in parts for digest, pixels in part.decoded.items()},
         )
 
     def __len__(self) -> int:
@@ -84,6 +89,7 @@ class Images:
             None if self.fetches is None else [self.fetches[row] for row in rows.tolist()],
             self.pack,
             self.pack_rows[rows] if self.pack else self.pack_rows,
+            {digest: self.decoded[digest] for digest in self.digests[rows].tolist() if digest in self.decoded},
         )
 
     def leaving_out(self, pictures: Collection[Named]) -> Self:
@@ -121,6 +127,21 @@ class Images:
             self.pack.check(self.pack_rows[[row]])
             return upright_rgb(Image.fromarray(self.pack.pixels[self.pack_rows[row]]), least)
         return read_picture(self.paths[row], least, self._packed_bytes(row))
+
+    def tiny_pictures(self, cores: int) -> Iterator[tuple[int, np.ndarray]]:
+        """The row and the uint8 [H, W, 3] of each tiny picture, in a file or packed as one, that decodes as indexed."""
+        is_tiny = (self.sizes.astype(np.int64).prod(1) <= TINY_PIXELS) & (self.kinds != Kind.DAMAGED)
+        is_packed_file, unread = self.pack is not None and self.pack.pixels is None, []
+        for row in np.flatnonzero(is_tiny).tolist():
+            if (known := self.decoded.get(int(self.digests[row]))) is not None:
+                yield row, known
+            elif is_packed_file or self.is_file(row):
+                unread.append(row)
+        paths, contents = [self.paths[row] for row in unread], [self._packed_bytes(row) for row in unread]
+        pictures = map_files(tiny_pixels, paths, contents, cores=cores)
+        for row, pixels in zip(with_progress(unread, "decoding", unit="img"), pictures, strict=True):
+            if pixels is not None and [pixels.shape[1], pixels.shape[0]] == self.sizes[row].tolist():
+                yield row, pixels
 
     def why_unreadable(self, row: int) -> str:
         return why_unreadable(self.paths[row], self._packed_bytes(row))

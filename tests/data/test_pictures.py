@@ -157,7 +157,7 @@ def test_indexing_decodes_no_phone_photo(tmp_path, monkeypatch):
     for name in "text resolution.jpg", "with a video.jpg", "depth map.jpg", "turned.heic":
         (tmp_path / name).write_bytes(USED[name])
     decoded = []
-    monkeypatch.setattr("comex_fast.data.decoding.probing.read_with_size", lambda path, _: decoded.append(path))
+    monkeypatch.setattr("comex_fast.data.decoding.probing.read_with_size", lambda path, *_: decoded.append(path))
     assert index_folder(tmp_path, tmp_path / ".cache").sizes.tolist() == [[120, 90]] * 4 and not decoded
 
 

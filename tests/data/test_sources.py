@@ -7,7 +7,8 @@ import pytest
 import torchvision
 
 from comex_fast import InputError, preset
-from comex_fast.data.decoding.probing import Kind
+from comex_fast.data.decoding import workers
+from comex_fast.data.decoding.probing import Kind, probe
 from comex_fast.data.finding import index
 from comex_fast.data.finding.sources import imagenet_classes, load_benchmark
 from helpers import photo, write_tree
@@ -60,8 +61,7 @@ def test_the_index_reads_only_the_files_that_changed(tmp_path, monkeypatch):
     folder, probed = write_tree(tmp_path) / "train", []
     (folder / "ant/bad.jpg").touch()
     first = index.index_folder(folder, tmp_path / ".cache")
-    real_probe = index.probe
-    monkeypatch.setattr(index, "probe", lambda path: probed.append(path) or real_probe(path))
+    monkeypatch.setattr(workers, "probe", lambda path, content: probed.append(path) or probe(path, content))
 
     photo(0).save(folder / "ant/bad.jpg")
     second = index.index_folder(folder, tmp_path / ".cache")

@@ -7,12 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from comex_fast.data.batching.crops import Crops, centre_crops
+from comex_fast.data.batching.crops import Crops
 from comex_fast.data.batching.loader import DecodingLoader, Loader, upload
-from comex_fast.data.batching.prefetch import prefetched
-from comex_fast.progress_bars import with_progress
-
-_CHUNK = 512
+from comex_fast.data.batching.squares import central_squares
 
 
 class ResidentLoader(Loader):
@@ -21,19 +18,7 @@ class ResidentLoader(Loader):
         self.images = images = decoder.images
         self.device = decoder.device
         self.sizes, self.damaged, self.prefetch = np.full_like(images.sizes, size), decoder.damaged, 0
-        if images.pixels is not None and images.pixels.shape[1:3] == (size, size):
-            self.pixels = upload(images.pixels.transpose(0, 3, 1, 2), self.device)
-            return
-
-        def decode(start: int) -> list[Tensor]:
-            rows = np.arange(start, min(start + _CHUNK, len(images)))
-            return decoder.load(rows, [centre_crops(images.sizes[rows], size, 1.0)])
-
-        self.pixels = torch.empty(len(images), 3, size, size, dtype=torch.uint8, device=self.device)
-        starts = range(0, len(images), _CHUNK)
-        chunks = prefetched(decode, starts, decoder.prefetch, self.device)
-        for start, (chunk,) in zip(with_progress(starts, "decoding", unit="batch"), chunks, strict=True):
-            self.pixels[start : start + _CHUNK] = chunk[0]
+        self.pixels = central_squares(decoder, size)
 
     def keep(self, rows: np.ndarray) -> None:
         """Every picture is kept already."""

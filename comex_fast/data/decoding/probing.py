@@ -33,13 +33,13 @@ class Kind(IntEnum):
     UNUSUAL = 2
 
 
-def probe(path: str) -> tuple[int, int, Kind]:
-    """A file's upright width and height, and its kind."""
-    with suppress(Exception), open_picture(path) as image:  # Decoding it gives the verdict on any fault here.
+def probe(path: str, content: bytes | None = None) -> tuple[int, int, Kind]:
+    """A file's upright width and height, and its kind. Given its `content`, it is not opened."""
+    with suppress(Exception), open_picture(path, content) as image:  # Decoding gives the verdict on any fault here.
         if image.width * image.height < HUGE_PIXELS and (facts := _from_header(image)):
             return facts
     try:
-        return *read_with_size(path, SMALLEST_SIDE)[1], Kind.UNUSUAL
+        return *read_with_size(path, SMALLEST_SIDE, content)[1], Kind.UNUSUAL
     except Unreadable:
         return 0, 0, Kind.DAMAGED
 
@@ -80,18 +80,23 @@ def _from_header(image: Any) -> tuple[int, int, Kind] | None:
     """None where only decoding can tell."""
     (width, height), is_plain = image.size, image.mode in ("RGB", "L") and not image.has_transparency_data
     if image.format == "PNG":
-        content = Path(image.filename).read_bytes()
+        content = _whole(image.fp)
         is_plain &= image.tile[0].args == image.mode  # 16-bit colour also has mode RGB.
         is_plain &= content.endswith(PNG_END) and not png_may_be_turned(content)
         return (width, height, Kind.PLAIN) if is_plain else None
     if image.format in ("JPEG", "MPO"):
         if is_plain and image.format == "JPEG" and orientation(image) == 1 and _ends_with(image.fp, JPEG_END):
             return width, height, Kind.PLAIN
-        if not has_jpeg_end(Path(image.filename).read_bytes()):
+        if not has_jpeg_end(_whole(image.fp)):
             return None
     elif image.format not in _CHECKED_ON_OPENING:
         return None
     return (height, width, Kind.UNUSUAL) if 5 <= orientation(image) <= 8 else (width, height, Kind.UNUSUAL)
+
+
+def _whole(file: Any) -> bytes:
+    file.seek(0)
+    return file.read()
 
 
 def _ends_with(file: Any, trailer: bytes) -> bool:

@@ -99,7 +99,7 @@ def read_dataset(dataset: Any, title: str, cache_dir: Path) -> tuple[Images, lis
     sizes[file_rows], kinds[file_rows], digests[file_rows] = files.sizes, files.kinds, files.digests
     is_file = np.isin(np.arange(count), file_rows)
     fetches = [None if is_file[row] else partial(fetch, row) for row in range(count)]
-    return Images(paths, sizes, kinds, digests, fetches=list(fetches)), labels
+    return Images(paths, sizes, kinds, digests, fetches=list(fetches), decoded=files.decoded), labels
 
 
 def read_labelled_dataset(dataset: Any, cache_dir: Path) -> tuple[dict[str, Images], list[str]]:

@@ -5,16 +5,19 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
+import joblib
 import numpy as np
 import safetensors.numpy
 
 from comex_fast.cache_folder import make_private
-from comex_fast.data.decoding.probing import Kind, file_digest, probe
+from comex_fast.data.decoding.probing import Kind
+from comex_fast.data.decoding.workers import Examined, examine, map_files
 from comex_fast.data.file_names import holds_previews, is_listed_file, is_listed_folder, pack_names, unpack_names
 from comex_fast.data.images import Images
 from comex_fast.errors import InputError, some_of
@@ -23,7 +26,8 @@ from comex_fast.progress_bars import with_progress
 
 logger = logging.getLogger(__name__)
 NO_CLASS_FOLDER = "it lies in no class folder"
-_READING_THREADS = 8
+# Tiny pictures are kept from the index's read only up to this many, which take at most 3 GB.
+_MOST_DECODED = 250_000
 _DEEPEST = 100
 _RUN_MARKS = {"config.json", "images.safetensors"}
 _RUN_FILES = re.compile(r".*\.(safetensors|pt|cp|onnx|sqlite|jsonl|html)|tensorboard|wandb")
@@ -99,43 +103,75 @@ def index_folder(folder: Path, cache_dir: Path) -> Images:
 
 
 def index_files(paths: Sequence[str], cache_dir: Path) -> Images:
-    """These absolute paths, in their order."""
+    """These absolute paths, in their order. Only new, changed and damaged files are read."""
     with suppress(OSError):  # Without a writable cache, the next run is only slower.
         make_private(cache_dir)
         index_place(cache_dir).mkdir(0o700, exist_ok=True)
     rows_in: dict[str, list[int]] = defaultdict(list)
     for row, path in enumerate(paths):
         rows_in[path.rpartition(os.sep)[0]].append(row)
-    records = np.zeros((len(paths), _COLUMNS), np.int64)
-    for folder, rows in rows_in.items():
-        cache = index_place(cache_dir) / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.3.safetensors"
-        records[rows] = _records([paths[row] for row in rows], cache)
+    folders = [
+        _FolderIndex(folder, [paths[row] for row in rows], cache_dir)
+        for folder, rows in with_progress(rows_in.items(), "listing", unit="folder")
+    ]
+
+    stale = [folder.paths[place] for folder in folders for place in folder.stale]
+    records, decoded = np.zeros((len(paths), _COLUMNS), np.int64), {}
+    with closing(_examined(stale)) as examined:
+        for folder, rows in zip(folders, rows_in.values(), strict=True):
+            for place in folder.stale:
+                width, height, kind, digest, pixels = next(examined)
+                folder.records[place, _SIZE.start :] = width, height, kind, digest
+                if pixels is not None:
+                    decoded[digest] = pixels
+            folder.save()  # At once, so that a run that is stopped keeps what it has read.
+            records[rows] = folder.records
     sizes, kinds = records[:, _SIZE].astype(np.int32), records[:, _KIND].astype(np.int32)
-    return Images(list(paths), sizes, kinds, records[:, _DIGEST].copy())
+    return Images(list(paths), sizes, kinds, records[:, _DIGEST].copy(), decoded=decoded)
+
+
+def index_groups(groups: Sequence[Sequence[str]], cache_dir: Path) -> list[Images]:
+    """`index_files` for each group. They are read together, as one class has too few files to occupy the cores."""
+    images = index_files([path for paths in groups for path in paths], cache_dir)
+    bounds = np.cumsum([0, *map(len, groups)])
+    return [images.take(np.arange(start, stop)) for start, stop in pairwise(bounds)]
 
 
 def index_place(cache_dir: Path) -> Path:
     return cache_dir / "index"
 
 
-def _records(paths: list[str], cache: Path) -> np.ndarray:
-    """[n, _COLUMNS] for files of one folder. Only new, changed and damaged files are read."""
-    stored_paths, stored = _read_cache(cache)
-    place_of = {path: place for place, path in enumerate(stored_paths)}
-    blank = np.zeros((1, _COLUMNS), np.int64)
-    before = np.concatenate([stored, blank])[[place_of.get(path, -1) for path in paths]]
+class _FolderIndex:
+    """The records [n, _COLUMNS] of some files of one folder. The `stale` ones have yet to be filled in."""
 
-    records = before.copy()
-    records[:, _STAMP] = [_stamp(path) for path in paths]
-    has_changed = (records[:, _STAMP] != before[:, _STAMP]).any(1)
-    if stale := np.flatnonzero(has_changed | (records[:, _KIND] == Kind.DAMAGED)).tolist():
-        with ThreadPoolExecutor(_READING_THREADS) as pool:
-            examined = pool.map(_examine, [paths[row] for row in stale])
-            records[stale, _SIZE.start :] = list(with_progress(examined, "indexing", len(stale), unit="img"))
-    if not np.array_equal(records, before):
-        others = [path for path in place_of.keys() - set(paths) if os.path.lexists(path)]
-        _write_cache(cache, paths + others, np.concatenate([records, stored[[place_of[path] for path in others]]]))
-    return records
+    def __init__(self, folder: str, paths: list[str], cache_dir: Path) -> None:
+        self.cache = index_place(cache_dir) / f"{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}.3.safetensors"
+        stored_paths, stored = _read_cache(self.cache)
+        place_of = {path: place for place, path in enumerate(stored_paths)}
+        blank = np.zeros((1, _COLUMNS), np.int64)
+        self.before = np.concatenate([stored, blank])[[place_of.get(path, -1) for path in paths]]
+        self.others = {path: stored[place_of[path]] for path in place_of.keys() - set(paths)}
+
+        self.paths, self.records = paths, self.before.copy()
+        self.records[:, _STAMP] = [_stamp(path) for path in paths]
+        has_changed = (self.records[:, _STAMP] != self.before[:, _STAMP]).any(1)
+        self.stale = np.flatnonzero(has_changed | (self.records[:, _KIND] == Kind.DAMAGED)).tolist()
+
+    def save(self) -> None:
+        if np.array_equal(self.records, self.before):
+            return
+        others = {path: record for path, record in self.others.items() if os.path.lexists(path)}
+        paths, records = [*self.paths, *others], np.vstack([self.records, *others.values()])
+        with suppress(OSError), replacing(self.cache, durable=False) as file:
+            file.write(safetensors.numpy.save({"paths": pack_names(paths), "records": records}))
+
+
+def _examined(paths: list[str]) -> Generator[Examined, None, None]:
+    read = partial(examine, decodes=len(paths) <= _MOST_DECODED)
+    results = map_files(read, paths, cores=joblib.cpu_count())
+    for path, found in zip(with_progress(paths, "indexing", unit="img"), results, strict=True):
+        # Only this process has the plugins and the settings that its caller has given Pillow.
+        yield read(path) if found.kind == Kind.DAMAGED else found
 
 
 def _stamp(path: str) -> tuple[int, int, int, int]:
@@ -147,22 +183,9 @@ def _stamp(path: str) -> tuple[int, int, int, int]:
     return stat.st_size, stat.st_mtime_ns % 2**63, stat.st_ctime_ns % 2**63, stat.st_ino % 2**63
 
 
-def _examine(path: str) -> tuple[int, int, int, int]:
-    width, height, kind = probe(path)
-    if kind != Kind.DAMAGED:
-        with suppress(OSError):
-            return width, height, kind, file_digest(path)
-    return 0, 0, Kind.DAMAGED, 0
-
-
 def _read_cache(cache: Path) -> tuple[list[str], np.ndarray]:
     try:
         stored = safetensors.numpy.load(cache.read_bytes())
     except (OSError, safetensors.SafetensorError):
         return [], np.zeros((0, _COLUMNS), np.int64)
     return unpack_names(stored["paths"]), stored["records"]
-
-
-def _write_cache(cache: Path, paths: list[str], records: np.ndarray) -> None:
-    with suppress(OSError), replacing(cache, durable=False) as file:
-        file.write(safetensors.numpy.save({"paths": pack_names(paths), "records": records}))

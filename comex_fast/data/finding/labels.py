@@ -11,10 +11,9 @@ import numpy as np
 
 from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, one_spelling, read_table, same_name
 from comex_fast.data.decoding.probing import Kind
-from comex_fast.data.finding.index import class_folders, index_files, index_folder
+from comex_fast.data.finding.index import class_folders, index_groups, list_files
 from comex_fast.data.images import Images
 from comex_fast.errors import InputError, some_of
-from comex_fast.progress_bars import with_progress
 
 logger = logging.getLogger(__name__)
 
@@ -23,11 +22,12 @@ def read_labelled(source: str, option: str, cache_dir: Path) -> dict[str, Images
     """Each class's pictures, damaged ones included. Classes and pictures are in sorted order."""
     path = Path(source).expanduser().absolute()
     if path.is_dir():
-        classes = _from_folders(path, option, cache_dir)
+        files = _from_folders(path, option)
     elif path.exists():
-        classes = {name: index_files(sorted(paths), cache_dir) for name, paths in sorted(_from_table(path).items())}
+        files = {name: sorted(paths) for name, paths in sorted(_from_table(path).items())}
     else:
         raise InputError(f"{option} {source} is neither a folder nor a CSV file: it does not exist")
+    classes = dict(zip(files, index_groups(list(files.values()), cache_dir), strict=True))
     check_one_label_each(classes)
     return classes
 
@@ -49,16 +49,16 @@ def check_one_label_each(classes: dict[str, Images]) -> None:
         logger.warning("Equal pictures have different labels: %s", some_of(copies))
 
 
-def _from_folders(root: Path, option: str, cache_dir: Path) -> dict[str, Images]:
+def _from_folders(root: Path, option: str) -> dict[str, list[str]]:
     names = class_folders(root)
     if not names:
         raise InputError(f"{option} {root} has no class folders; put each class's images in {root / '<class>'}")
-    classes = defaultdict(list)  # macOS spells accents apart from their letters, and other systems do not.
-    for name in with_progress(names, "indexing", unit="class"):
-        classes[normalize("NFC", name)].append((name, index_folder(root / name, cache_dir)))
+    spellings = defaultdict(list)  # macOS spells accents apart from their letters, and other systems do not.
+    for name in names:
+        spellings[normalize("NFC", name)].append(name)
     return {
-        folders[0][0] if len(folders) == 1 else name: Images.join([images for _, images in folders])
-        for name, folders in classes.items()
+        folders[0] if len(folders) == 1 else name: [path for folder in folders for path in list_files(root / folder)]
+        for name, folders in spellings.items()
     }
 
 

@@ -11,25 +11,25 @@ from pathlib import Path
 import numpy as np
 
 from comex_fast.config import Data
-from comex_fast.data.finding.index import NO_CLASS_FOLDER, index_files
+from comex_fast.data.finding.index import NO_CLASS_FOLDER, index_groups
 from comex_fast.data.finding.labels import check_one_label_each, named_classes
 from comex_fast.data.finding.layouts import has_layout, nearby_layouts, read_layout
 from comex_fast.data.images import Images, Named
 from comex_fast.data.pack import TEST, TRAIN, Pack
 from comex_fast.data.task import Task, Truth
 from comex_fast.errors import InputError, some_of
-from comex_fast.progress_bars import with_progress
 
 logger = logging.getLogger(__name__)
 _CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
+Group = tuple[str, str]
+"""A part, which is TRAIN or TEST, and a class."""
 
 
 @dataclass(frozen=True)
 class Source:
     classes: list[str]
     """Base classes first."""
-    train: Callable[[str], Images]
-    test: Callable[[str], Images]
+    read: Callable[[list[Group]], list[Images]]
     reasons: dict[str, str] = field(default_factory=dict)
     """For the files that are left out, where the files themselves will not say."""
 
@@ -42,9 +42,11 @@ def load_benchmark(data: Data, cache_dir: Path, left_out: Collection[Named] = ()
     num_base, wanted = _class_counts(data, len(source.classes))
     _check_counts(data, num_base, wanted, len(source.classes))
     train, test, damaged = [], [], list[str]()
-    for name in with_progress(source.classes[:wanted], "indexing", unit="class"):
-        train.append(source.train(name).leaving_out(left_out).readable(damaged, data.train_per_class))
-        test.append(source.test(name).readable(damaged, data.test_per_class))
+    groups = [(part, name) for name in source.classes[:wanted] for part in (TRAIN, TEST)]
+    found = dict(zip(groups, source.read(groups), strict=True))
+    for name in source.classes[:wanted]:
+        train.append(found[TRAIN, name].leaving_out(left_out).readable(damaged, data.train_per_class))
+        test.append(found[TEST, name].readable(damaged, data.test_per_class))
         if not len(train[-1]):
             raise InputError(f"class {name} has no readable training image in {data.data_dir}")
     if data.dataset == "folders" and not train[0].pack:  # A published data set's duplicates are part of its benchmark.
@@ -118,10 +120,10 @@ def _open(data: Data, cache_dir: Path) -> Source:
 
 def _folders(root: Path, data: Data, cache_dir: Path) -> Source:
     train, test, test_folder, loose = read_layout(root)
+    listings = {TRAIN: train, TEST: test}
     return Source(
         _classes_of({str(root / "train"): train, str(test_folder): test}, data),
-        lambda name: index_files(train[name](), cache_dir),
-        lambda name: index_files(test[name](), cache_dir),
+        lambda groups: index_groups([listings[part][name]() for part, name in groups], cache_dir),
         dict.fromkeys(loose, NO_CLASS_FOLDER),
     )
 
@@ -133,8 +135,7 @@ def _pack(path: Path, data: Data) -> Source:
         rows.setdefault(part, {})[name], start = (start, start + count), start + count
     return Source(
         _classes_of({f"{path}: {part}": rows.get(part, {}) for part in (TRAIN, TEST)}, data),
-        lambda name: Images.in_pack(pack, *rows[TRAIN][name]),
-        lambda name: Images.in_pack(pack, *rows[TEST][name]),
+        lambda groups: [Images.in_pack(pack, *rows[part][name]) for part, name in groups],
         pack.reasons,
     )
 
@@ -204,11 +205,9 @@ def _cifar(root: Path, name: str, download: bool) -> Source:
         )
     except (RuntimeError, OSError) as error:
         raise InputError(f"cannot load {name} from {root}: {error}") from error
-    return Source(
-        train.classes,
-        _by_class(f"{name}/train", train.data, np.array(train.classes)[train.targets]),
-        _by_class(f"{name}/test", test.data, np.array(test.classes)[test.targets]),
-    )
+    names = np.array(train.classes)
+    parts = {TRAIN: (train.data, names[train.targets]), TEST: (test.data, names[test.targets])}
+    return _in_memory(name, train.classes, parts)
 
 
 def _digits() -> Source:
@@ -218,13 +217,16 @@ def _digits() -> Source:
     digits = load_digits()
     pixels = np.repeat((digits.images * (255 / 16)).round().astype(np.uint8)[..., None], 3, axis=-1)
     names, is_test = digits.target.astype(str), np.arange(len(pixels)) % 5 == 4
+    parts = {TRAIN: (pixels[~is_test], names[~is_test]), TEST: (pixels[is_test], names[is_test])}
+    return _in_memory("digits", list("0123456789"), parts)
+
+
+def _in_memory(title: str, classes: list[str], parts: dict[str, tuple[np.ndarray, np.ndarray]]) -> Source:
+    """From each part's pixels [n, H, W, 3] and class names [n]."""
+    images, class_names = {}, {}
+    for part, (pixels, names) in parts.items():
+        images[part] = Images.in_memory([f"{title}/{part}/{row:05d}" for row in range(len(pixels))], pixels)
+        class_names[part] = names
     return Source(
-        list("0123456789"),
-        _by_class("digits/train", pixels[~is_test], names[~is_test]),
-        _by_class("digits/test", pixels[is_test], names[is_test]),
+        classes, lambda groups: [images[part].take(np.flatnonzero(class_names[part] == name)) for part, name in groups]
     )
-
-
-def _by_class(prefix: str, pixels: np.ndarray, class_names: np.ndarray) -> Callable[[str], Images]:
-    images = Images.in_memory([f"{prefix}/{row:05d}" for row in range(len(pixels))], pixels)
-    return lambda name: images.take(np.flatnonzero(class_names == name))
