@@ -1,5 +1,8 @@
 """What only the loaders' CUDA branches do. tests/data/test_loaders.py runs on CUDA too, where there is any."""
 
+import weakref
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -46,6 +49,65 @@ def test_loading_stays_off_the_default_stream(name, counting, tmp_path):
         batches = list(prefetched(lambda rows: load(loader, rows), [ROWS] * 3, 2, loader.device))
     assert counts["copies"] and not counts["on_default_stream"]
     assert batches[0][0].is_cuda
+
+
+def test_no_batch_makes_the_host_wait_for_its_crops(name, counting, tmp_path):
+    loader, syncs = open_loader(tmp_path, name, treat_as_large=True), []
+    loader.keep(ROWS)  # The stand-in decoders wait for copies of their own.
+    for count in 2, 6:
+        with counting() as counts:
+            list(prefetched(lambda rows: load(loader, rows), [ROWS] * count, 1, loader.device))
+        syncs.append(counts["syncs"])
+    assert syncs[0] == syncs[1]
+
+
+@pytest.mark.parametrize("taken", [1, 4])
+def test_pictures_outlive_their_crops_and_the_step_waits_for_each_batch(name, taken, tmp_path, monkeypatch):
+    """The device is made to look so slow that nothing on it ends until the host waits for it."""
+    loader, log, events = open_loader(tmp_path, name, treat_as_large=True), [], []
+    decode, record, wait = loader.decoder.decode, torch.cuda.Stream.record_event, torch.cuda.Stream.wait_event
+    synchronize_event, synchronize_stream = torch.cuda.Event.synchronize, torch.cuda.Stream.synchronize
+
+    def logged_decode(files):
+        log.append(("decode", len(events)))
+        pictures = decode(files)
+        weakref.finalize(pictures[0], log.append, ("dropped", len(events)))
+        return pictures
+
+    def logged_record(stream):
+        events.append(record(stream))
+        return events[-1]
+
+    def logged_wait(stream, event):
+        log.append(("step waits", events.index(event)))
+        wait(stream, event)
+
+    def logged_event(event):
+        synchronize_event(event)
+        log.append(("cropped", events.index(event)))
+
+    def logged_stream(stream):
+        synchronize_stream(stream)
+        log.extend(("cropped", number) for number in range(len(events)))
+
+    monkeypatch.setattr(loader.decoder, "decode", logged_decode)
+    monkeypatch.setattr(torch.cuda.Stream, "record_event", logged_record)
+    monkeypatch.setattr(torch.cuda.Stream, "wait_event", logged_wait)
+    monkeypatch.setattr(torch.cuda.Stream, "synchronize", logged_stream)
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", logged_event)
+    monkeypatch.setattr(torch.cuda.Event, "query", lambda _: False)
+    with closing(prefetched(lambda rows: load(loader, rows), [ROWS] * 4, 1, loader.device)) as batches:
+        for number in range(taken):
+            next(batches)
+            assert ("step waits", number) in log
+
+    assert len(events) == min(taken + 1, 4)
+    for number in range(len(events)):
+        assert log.index(("cropped", number)) < log.index(("dropped", number))
+    for number in range(1, len(events)):
+        assert log.index(("decode", number)) < log.index(("cropped", number - 1))
+    for number in range(2, len(events)):
+        assert log.index(("dropped", number - 2)) < log.index(("decode", number))
 
 
 def test_kept_pictures_take_their_budget_and_no_more(name, tmp_path):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from comex_fast.data.batching.crops import Crops, pixel_boxes
 from comex_fast.data.batching.loader import DecodingLoader, upload
-from comex_fast.data.batching.prefetch import prefetched
+from comex_fast.data.batching.prefetch import hold_until_read, prefetched
 from comex_fast.data.batching.torch_loader import cut_views
 from comex_fast.data.decoding.decoders import Decoder
 from comex_fast.data.decoding.file_reader import FileReader
@@ -43,8 +43,11 @@ class BatchLoader(DecodingLoader[Tensor]):
         self.reader = FileReader(self.pool, self.workers)
 
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
-        parts = [self._load_part(rows[part], [crops.take(part) for crops in groups]) for part in self._parts(rows)]
-        return parts[0] if len(parts) == 1 else [_joined(views) for views in zip(*parts, strict=True)]
+        parts = self._parts(rows)
+        if len(parts) == 1:
+            return self._load_part(rows, groups, may_hold=True)
+        loaded = [self._load_part(rows[part], [crops.take(part) for crops in groups], may_hold=False) for part in parts]
+        return [_joined(views) for views in zip(*loaded, strict=True)]
 
     def keep(self, rows: np.ndarray) -> None:
         """They share one block of memory. Torch would round up a block for each picture, by a quarter in all."""
@@ -79,11 +82,13 @@ class BatchLoader(DecodingLoader[Tensor]):
         part_numbers = (np.cumsum(pixels) - pixels) // _PIXELS_AT_ONCE
         return np.split(np.arange(len(rows)), np.flatnonzero(np.diff(part_numbers)) + 1)
 
-    def _load_part(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
+    def _load_part(self, rows: np.ndarray, groups: Sequence[Crops], may_hold: bool) -> list[Tensor]:
+        """With `may_hold`, the thread goes on to its next batch while the device still crops these pictures."""
         pictures = self._pictures(rows)
         if self.device.type == "cpu":
             arrays = [picture.permute(1, 2, 0).numpy() for picture in pictures]
             return cut_views(arrays.__getitem__, groups, self.interpolation, self.pool, self.device)
+        is_held = may_hold and hold_until_read(pictures)
         sizes = np.array([(picture.shape[2], picture.shape[1]) for picture in pictures])
         views = [
             resized_crops(
@@ -91,7 +96,8 @@ class BatchLoader(DecodingLoader[Tensor]):
             )
             for crops in groups
         ]
-        self._finish()
+        if not is_held:
+            self._finish()
         return views
 
     def _finish(self) -> None:
