@@ -110,3 +110,15 @@ print({(pid == os.getpid(), has_torch) for pid, has_torch in seen})
 """)
     run = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=300)
     assert (run.stdout, run.stderr) == ("started\n{(False, False)}\n", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a process keeps its parent's number there")
+def test_the_workers_end_when_their_caller_is_killed():
+    program = """
+import os, signal
+from comex_fast.data.decoding.workers import map_files
+for _ in map_files(abs, range(2000), cores=2):
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+    # This returns only once every process that shares the pipes has ended.
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=300).returncode == -9

@@ -1,7 +1,10 @@
 """Reads many files on all cores. The worker processes import this module, so it imports no torch."""
 
 import multiprocessing
+import os
 import signal
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -38,7 +41,7 @@ def map_files(read: Callable[..., Result], *arguments: Sequence[Any], cores: int
     processes = min(cores, len(arguments[0]) // _FILES_FOR_A_PROCESS)
     if processes > 1 and not multiprocessing.current_process().daemon:  # A daemon may have no children.
         pool = loky.ProcessPoolExecutor(
-            processes, initializer=_start, initargs=(Image.MAX_IMAGE_PIXELS,), env={"OMP_NUM_THREADS": "1"}
+            processes, initializer=_start, initargs=(Image.MAX_IMAGE_PIXELS, os.getpid()), env={"OMP_NUM_THREADS": "1"}
         )
     else:
         pool = ThreadPoolExecutor(_THREADS)
@@ -66,6 +69,14 @@ def tiny_pixels(path: str, content: bytes | None) -> np.ndarray | None:
     return None
 
 
-def _start(most_pixels: int | None) -> None:
+def _start(most_pixels: int | None, caller: int) -> None:
     Image.MAX_IMAGE_PIXELS = most_pixels  # A new process does not inherit the caller's limit.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the caller's to handle.
+    threading.Thread(target=_end_with, args=(caller,), daemon=True).start()
+
+
+def _end_with(caller: int) -> None:
+    """If the caller is killed, its workers would wait for their next task for ever."""
+    while os.getppid() == caller:
+        time.sleep(1)
+    os._exit(1)
