@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench import null_gpu, records
 from bench.report import groups, plot, tables
-from comex_fast.files import read_json, write_json
+from comex_fast.io.files import read_json, write_json
 
 _NOTHING_SELECTED = 5
 

@@ -18,12 +18,12 @@ import comex_fast
 from bench.piles import FOLDERS, draw
 from comex_fast.data.images import Images
 from comex_fast.inference.naming import Classes
+from comex_fast.io.tables import markdown_table
 from comex_fast.review import actions
 from comex_fast.review.questions import Question, next_questions
 from comex_fast.review.sorting import Photos, Sorting
 from comex_fast.runs.journal import Changes
 from comex_fast.runs.pile import Pile
-from comex_fast.tables import markdown_table
 
 SPLITS = [("grocery", 10, 40), ("caltech", 10, 40), ("imagenet-mini", 10, 26)]
 MOVE_SPLITS, _ORDERS = [("grocery", 5, 11), ("caltech", 6, 7)], 20

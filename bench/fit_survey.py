@@ -23,7 +23,7 @@ from comex_fast.discovery.joining import joined
 from comex_fast.discovery.search import cut, neighbour_graph, settle
 from comex_fast.discovery.space import Space
 from comex_fast.evaluation.pile import with_known_labels_fixed
-from comex_fast.tables import markdown_table
+from comex_fast.io.tables import markdown_table
 
 # The deviation of each constant's logarithm among the candidates. A cut is slow, so several candidates share one.
 _OF_CUT = {"neighbours_power": 0.06, "rows_per_resolution": 0.25, "least_resolution": 0.2, "label_weight": 0.3}

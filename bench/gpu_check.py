@@ -21,7 +21,7 @@ from bench.measure import DEVICE, ON_GPU
 from bench.records import RESULTS
 from bench.report import groups
 from bench.stages import NAMES, Inputs, Part, parts_of
-from comex_fast.files import read_json, write_json
+from comex_fast.io.files import read_json, write_json
 from comex_fast.machine.runtime import hardware_name, unusable_card
 from comex_fast.runs.provenance import package_versions
 

@@ -26,9 +26,9 @@ from bench.steps import ROWS
 from comex_fast.data.batching.colour import Colour
 from comex_fast.data.finding.index import index_folder
 from comex_fast.encoders.ops import EncoderOps
-from comex_fast.files import write_json
+from comex_fast.io.files import write_json
+from comex_fast.io.tables import markdown_table
 from comex_fast.machine.runtime import Runtime, hardware_name, wait_for
-from comex_fast.tables import markdown_table
 
 _ROUNDS = 5
 

@@ -24,7 +24,7 @@ from comex_fast.config import Config, preset
 from comex_fast.data.finding.sources import load_benchmark
 from comex_fast.data.task import Task
 from comex_fast.evaluation.metrics import matched
-from comex_fast.files import write_json
+from comex_fast.io.files import write_json
 from comex_fast.training.phases import Phase, plan_discovery, plan_pretraining
 
 Loss = Callable[[list[Tensor], Tensor], Tensor]

@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from comex_fast.files import read_json
-from comex_fast.tables import markdown_table
+from comex_fast.io.files import read_json
+from comex_fast.io.tables import markdown_table
 
 KNOWN_CLASSES = 6
 COLUMNS = ["Choice", "Images", "Held out", "Old", "New", "All", "Survey", "k-means", "Count", "Seconds", "Peak MB"]

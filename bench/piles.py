@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 import comex_fast
 from bench.photos import ALBUMS, Album
 from comex_fast.evaluation.pile import seeded_kmeans, with_known_labels_fixed
-from comex_fast.tables import markdown_table
+from comex_fast.io.tables import markdown_table
 
 FOLDERS = {"caltech": "caltech/classes", "grocery": "grocery", "imagenet-mini": "imagenet-mini/train", "steel": "steel"}
 _SPLITS = {

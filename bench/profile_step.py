@@ -10,9 +10,9 @@ from bench import null_gpu
 from bench.feeds import CONFIG
 from bench.measure import as_in_training
 from bench.steps import auto_step
-from comex_fast.files import write_json
+from comex_fast.io.files import write_json
+from comex_fast.io.tables import markdown_table
 from comex_fast.machine.runtime import wait_for
-from comex_fast.tables import markdown_table
 
 _STEPS, _LISTED = 10, 40
 

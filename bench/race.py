@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from comex_fast.files import read_json, write_json
-from comex_fast.tables import markdown_table
+from comex_fast.io.files import read_json, write_json
+from comex_fast.io.tables import markdown_table
 
 _BUDGET = 0.05
 

@@ -11,13 +11,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from comex_fast import Config, preset
+from comex_fast.io.tables import markdown_table
 from comex_fast.jobs.opening import open_feed, read_task
 from comex_fast.jobs.planning import resolved
 from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.machine.process import keep_freed_memory, started
 from comex_fast.machine.runtime import wait_for
 from comex_fast.methods.model import ModelWithHeads
-from comex_fast.tables import markdown_table
 from comex_fast.training import arithmetic
 from comex_fast.training.trainer import Trainer
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from bench.report import Case, share_of_limit, speed
-from comex_fast.files import read_json, write_json
-from comex_fast.tables import markdown_table
+from comex_fast.io.files import read_json, write_json
+from comex_fast.io.tables import markdown_table
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = RESULTS.parent.parent / "docs" / "benchmarks.md"

@@ -26,7 +26,7 @@ from bench.feeds import CONFIG, imagenet_feed, packed
 from bench.measure import as_in_training
 from bench.null_gpu.counters import counting
 from bench.steps import fast_step, our_step
-from comex_fast.files import read_json, write_json
+from comex_fast.io.files import read_json, write_json
 from comex_fast.machine.runtime import Runtime, has_dali
 from comex_fast.machine.world import joined
 from comex_fast.runs.provenance import package_versions

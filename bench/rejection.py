@@ -12,8 +12,8 @@ import torch
 
 import comex_fast
 from bench.piles import FOLDERS
-from comex_fast.csv_output import write_csv
-from comex_fast.tables import markdown_table
+from comex_fast.io.csv_output import write_csv
+from comex_fast.io.tables import markdown_table
 
 SPLITS = [("caltech", 6, 7), ("caltech", 10, 15), ("grocery", 20, 20)]
 _KEPT_BACK, _MOST_LABELLED = 4, 20

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from comex_fast.tables import markdown_table
+from comex_fast.io.tables import markdown_table
 
 Case = dict[str, Any]
 

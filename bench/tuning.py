@@ -18,10 +18,10 @@ import numpy as np
 import comex_fast
 from bench.piles import MOST_IN_A_CLASS, Classes, drawn_classes, table_rows
 from comex_fast.config import METHODS
-from comex_fast.csv_output import write_csv
+from comex_fast.io.csv_output import write_csv
+from comex_fast.io.tables import markdown_table
 from comex_fast.machine.process import keep_freed_memory
 from comex_fast.runs.folder import RunFolder
-from comex_fast.tables import markdown_table
 from comex_fast.training.loggers import read_log
 
 Settings = dict[str, Any]

@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 import comex_fast
-from comex_fast.csv_output import write_csv
-from comex_fast.tables import markdown_table
+from comex_fast.io.csv_output import write_csv
+from comex_fast.io.tables import markdown_table
 
 _KNOWN, _NEW, _LABELLED, _CORRECTIONS = 10, 40, 20, 100
 _PROGRAM = [sys.executable, "-m", "comex_fast"]

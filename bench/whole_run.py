@@ -12,7 +12,7 @@ from typing import Any
 
 from bench import null_gpu
 from bench.noise_pack import write_pack
-from comex_fast.files import read_json, write_json
+from comex_fast.io.files import read_json, write_json
 
 # The classes, the training and test pictures of each, and their side.
 _CIFAR100 = 100, (500, 100), 32

@@ -19,7 +19,7 @@ from comex_fast import api, official_cli
 from comex_fast.config import NAMES, Config, planned_again, preset
 from comex_fast.errors import InputError, Stopped, TrainingError
 from comex_fast.evaluation.metrics_text import results_table
-from comex_fast.files import check_replaceable
+from comex_fast.io.files import check_replaceable
 from comex_fast.settings import checks
 from comex_fast.settings.bounds import MAX_PIXELS
 from comex_fast.settings.groups import LOCATIONS, MODULE, Execution, flag

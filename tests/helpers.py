@@ -21,9 +21,9 @@ from torch import nn
 import comex_fast
 from comex_fast import preset
 from comex_fast.cli import main
-from comex_fast.csv_output import write_csv
 from comex_fast.encoders import from_scratch
 from comex_fast.encoders.encoder import Encoder
+from comex_fast.io.csv_output import write_csv
 from comex_fast.jobs.opening import new_model, open_feed, read_task
 from comex_fast.machine.process import started
 from comex_fast.settings.groups import flag

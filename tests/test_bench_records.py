@@ -1,5 +1,5 @@
 from bench import records
-from comex_fast.files import read_json
+from comex_fast.io.files import read_json
 
 
 def case(name, median, ratio):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import comex_fast
 from comex_fast import InputError, preset
-from comex_fast.csv_output import write_csv
+from comex_fast.io.csv_output import write_csv
 from comex_fast.jobs.opening import read_task
 from comex_fast.methods.simgcd import Prototypes
 from comex_fast.training.phases import plan_discovery

@@ -27,9 +27,9 @@ LAYERS = [
     "jobs",
 ]
 MUST_NOT_IMPORT = {
-    "discovery": "machine data config files",
-    "encoders": "data discovery files",
-    "methods": "files",
+    "discovery": "machine data config io",
+    "encoders": "data discovery io",
+    "methods": "io",
     "inference": "training",
     "evaluation": "training",
     "report": "training",
@@ -49,7 +49,7 @@ def imported(folder):
 
 
 def test_every_package_has_its_place():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == {*LAYERS, "settings"}
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == {*LAYERS, "io", "settings"}
 
 
 @pytest.mark.parametrize("layer", LAYERS)

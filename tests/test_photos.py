@@ -175,7 +175,9 @@ def test_one_labelled_image_and_two_others_from_the_command_line(dinov2, tmp_pat
 
 @pytest.mark.parametrize(("blocks", "first_tuned"), [(1, "layer.1."), (None, "cls_token")])
 def test_tuning_changes_the_encoder_from_the_chosen_block_on(blocks, first_tuned, album, dinov2, tmp_path):
-    config = album_config(album, dinov2, tmp_path, recipe="last-blocks", epochs=2, pretrain_epochs=1, tune_blocks=blocks)
+    config = album_config(
+        album, dinov2, tmp_path, recipe="last-blocks", epochs=2, pretrain_epochs=1, tune_blocks=blocks
+    )
     comex_fast.train(config)
     before, after = build_encoder(dinov2, Preprocessing(16)).state_dict(), load_file(tmp_path / "model.safetensors")
     changed = [name for name, tensor in before.items() if not torch.equal(tensor, after[f"encoder.{name}"])]

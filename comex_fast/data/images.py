@@ -12,7 +12,7 @@ from comex_fast.data.decoding.pictures import read_picture, upright_rgb, why_unr
 from comex_fast.data.decoding.probing import Kind, digest_of, holds
 from comex_fast.data.decoding.workers import TINY_PIXELS, map_files, tiny_pixels
 from comex_fast.data.pack import Pack
-from comex_fast.progress_bars import with_progress
+from comex_fast.io.progress_bars import with_progress
 
 Fetch = Callable[[], Image.Image]
 Named = tuple[str, int]

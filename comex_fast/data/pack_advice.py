@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from comex_fast.settings.groups import RESIDENT_SIZE
 from comex_fast.data.images import Images
+from comex_fast.settings.groups import RESIDENT_SIZE
 
 # An H200 decodes 25,000 JPEGs of ImageNet's usual size a second, and trains on 52,000 images of 3.6 GFLOP each.
 _PIXELS_A_SECOND = 25_000 * 500 * 375

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from comex_fast.tables import markdown_table
+from comex_fast.io.tables import markdown_table
 
 PROTOCOLS = {
     "unseen": "unseen images",

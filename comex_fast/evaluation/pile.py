@@ -7,9 +7,9 @@ from scipy.sparse import csr_array
 from sklearn.metrics import euclidean_distances
 from sklearn.preprocessing import normalize
 
-from comex_fast.csv_input import same_name
 from comex_fast.discovery.matching import is_matched
 from comex_fast.inference.naming import is_cluster_name
+from comex_fast.io.csv_input import same_name
 
 _KMEANS_STARTS = 3
 _KMEANS_ROUNDS = 50

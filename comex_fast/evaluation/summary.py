@@ -6,10 +6,10 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any, NamedTuple
 
-from comex_fast.csv_output import write_csv
 from comex_fast.evaluation.metrics_text import PROTOCOLS, shown_figures
-from comex_fast.files import check_replaceable, own_output, replacing
-from comex_fast.tables import latex_table, markdown_table
+from comex_fast.io.csv_output import write_csv
+from comex_fast.io.files import check_replaceable, own_output, replacing
+from comex_fast.io.tables import latex_table, markdown_table
 
 _COLUMNS = {
     "unlabelled.all": "Unlabelled: all",

@@ -12,10 +12,10 @@ from comex_fast.data.batching.crops import Crops, evaluation_crops, random_crops
 from comex_fast.data.batching.loader import Loader
 from comex_fast.data.batching.prefetch import prefetched
 from comex_fast.encoders.encoder import Encoder
+from comex_fast.io.progress_bars import with_progress
 from comex_fast.machine.memory import total_memory
 from comex_fast.machine.process import Machine, return_freed_memory
 from comex_fast.machine.transfer import upload
-from comex_fast.progress_bars import with_progress
 from comex_fast.settings.groups import Augmentation
 
 Result = TypeVar("Result")

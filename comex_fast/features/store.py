@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from comex_fast.cache_folder import make_private
+from comex_fast.io.cache_folder import make_private
 
 logger = logging.getLogger(__name__)
 # Another run holds the lock only while it writes one batch, so a longer wait is worth a word.

@@ -14,9 +14,9 @@ from typing import IO
 
 import numpy as np
 
-from comex_fast.cache_folder import make_private
 from comex_fast.errors import InputError
-from comex_fast.files import Turns
+from comex_fast.io.cache_folder import make_private
+from comex_fast.io.files import Turns
 
 logger = logging.getLogger(__name__)
 FOLDER = "tokens"

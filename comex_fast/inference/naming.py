@@ -8,9 +8,9 @@ from itertools import compress
 from pathlib import Path
 from typing import Self
 
-from comex_fast.csv_input import Sheet, one_spelling, same_name, stamp_heading
-from comex_fast.csv_output import write_csv
 from comex_fast.errors import InputError
+from comex_fast.io.csv_input import Sheet, one_spelling, same_name, stamp_heading
+from comex_fast.io.csv_output import write_csv
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.pile import DISCARDED
 from comex_fast.runs.versions import Cells, Saved, cells_after, compare, stamp_of

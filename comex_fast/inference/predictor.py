@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot, pad
 
 from comex_fast.config import Config
-from comex_fast.csv_output import write_csv
 from comex_fast.errors import InputError
 from comex_fast.inference.naming import Naming
 from comex_fast.inference.recognition import UNFAMILIAR, Recognition
 from comex_fast.inference.scores import Scores
+from comex_fast.io.csv_output import write_csv
 from comex_fast.machine.transfer import upload
 from comex_fast.methods.model import Model, ModelWithHeads
 

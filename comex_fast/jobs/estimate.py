@@ -7,6 +7,7 @@ from contextlib import closing
 
 from comex_fast.config import Config
 from comex_fast.errors import InputError
+from comex_fast.io.tables import markdown_table
 from comex_fast.jobs.opening import announce, open_feed, read_task
 from comex_fast.jobs.planning import resolved
 from comex_fast.jobs.python_inputs import PythonInputs
@@ -14,7 +15,6 @@ from comex_fast.machine.memory import advising_on_memory
 from comex_fast.machine.process import started
 from comex_fast.machine.runtime import wait_for
 from comex_fast.methods.model import ModelWithHeads
-from comex_fast.tables import markdown_table
 from comex_fast.training import arithmetic
 from comex_fast.training.kernel_choice import begin, encoder_checks, method_checks
 from comex_fast.training.phases import Phase

@@ -7,9 +7,9 @@ import torch
 
 from comex_fast.encoders.standalone import standalone_encoder
 from comex_fast.errors import InputError
-from comex_fast.files import own_output, replacing
 from comex_fast.inference.classifier import Classifier
 from comex_fast.inference.onnx_file import onnx_file
+from comex_fast.io.files import own_output, replacing
 from comex_fast.methods.model import ModelWithHeads, encoder_for
 from comex_fast.methods.official_names import PRETRAINED_MODULES, official_state
 from comex_fast.runs.folder import RunFolder

@@ -9,7 +9,6 @@ import torch
 from PIL import Image
 
 from comex_fast.config import Config
-from comex_fast.csv_input import PATH_COLUMN, read_table
 from comex_fast.data.decoding.pictures import SMALLEST_SIDE
 from comex_fast.data.decoding.probing import read_photo
 from comex_fast.data.file_names import pack_names, unpack_names
@@ -20,6 +19,7 @@ from comex_fast.evaluation.scoring import Labelled
 from comex_fast.features.sources import FeatureSource
 from comex_fast.inference.naming import Classes, Naming
 from comex_fast.inference.predictor import Predictor
+from comex_fast.io.csv_input import PATH_COLUMN, read_table
 from comex_fast.methods.model import Model
 from comex_fast.review.answer_files import PathIndex
 from comex_fast.runs.folder import RunFolder, read_survey, read_tensors, write_tensors

@@ -12,7 +12,7 @@ from comex_fast.data.task import Task
 from comex_fast.discovery.communities import FREE
 from comex_fast.discovery.separation import mean_average_precision
 from comex_fast.discovery.space import Space
-from comex_fast.files import read_json, write_json
+from comex_fast.io.files import read_json, write_json
 from comex_fast.jobs import fitting
 from comex_fast.machine.process import seed_torch
 from comex_fast.methods.model import ModelWithHeads

@@ -20,9 +20,9 @@ from comex_fast.data.finding.layouts import read_layout
 from comex_fast.data.pack import CONTENT_START, LOOSE, RECORD, TEST, TRAIN, Tables, finish
 from comex_fast.data.packing import pack_files, reason_for
 from comex_fast.errors import InputError, some_of
-from comex_fast.files import PARTIAL_SUFFIX, exclusively, keep_mode
+from comex_fast.io.files import PARTIAL_SUFFIX, exclusively, keep_mode
+from comex_fast.io.progress_bars import redraw_seconds
 from comex_fast.jobs.pack_checks import check_replaces_nothing, check_request, check_room, check_trainable
-from comex_fast.progress_bars import redraw_seconds
 
 _FILES_IN_A_TASK = 256
 _BYTES_BETWEEN_SAVES = 1 << 24

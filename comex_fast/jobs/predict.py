@@ -13,11 +13,11 @@ from comex_fast.data.decoding.probing import Kind, probe
 from comex_fast.data.file_names import is_picture_name
 from comex_fast.data.finding.index import walk
 from comex_fast.errors import InputError
-from comex_fast.files import own_output
 from comex_fast.inference.classifier import Classifier
 from comex_fast.inference.predictor import Answer, check_count, check_thresholds, write_answers
+from comex_fast.io.files import own_output
+from comex_fast.io.progress_bars import with_progress
 from comex_fast.machine.runtime import find_device
-from comex_fast.progress_bars import with_progress
 from comex_fast.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)

@@ -10,18 +10,18 @@ import torch
 from torch.nn.functional import normalize
 
 from comex_fast.config import Config
-from comex_fast.csv_input import PATH_COLUMN, read_table
-from comex_fast.csv_output import write_csv
 from comex_fast.data.task import UNKNOWN
 from comex_fast.discovery.separation import mean_average_precision
 from comex_fast.errors import InputError
 from comex_fast.evaluation.metrics import Metrics
 from comex_fast.evaluation.protocols import ProtocolAnswers
 from comex_fast.evaluation.scoring import Labelled, score_baselines, score_run, without_novel_classes
-from comex_fast.files import read_json, write_json
 from comex_fast.inference.naming import DISCARD, Classes, Naming
 from comex_fast.inference.predictor import Predictor, write_answers
 from comex_fast.inference.recognising import fit_recognition
+from comex_fast.io.csv_input import PATH_COLUMN, read_table
+from comex_fast.io.csv_output import write_csv
+from comex_fast.io.files import read_json, write_json
 from comex_fast.jobs.gathering import Gathered, store_held_out
 from comex_fast.jobs.present_labels import with_present_labels
 from comex_fast.methods.model import Model

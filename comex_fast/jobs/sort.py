@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
-from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, read_table, same_name
-from comex_fast.csv_output import write_csv
 from comex_fast.errors import InputError, some_of
-from comex_fast.files import check_replaceable, exclusively, is_as_written, own_output
 from comex_fast.inference.naming import DISCARD
+from comex_fast.io.csv_input import LABEL_COLUMN, PATH_COLUMN, read_table, same_name
+from comex_fast.io.csv_output import write_csv
+from comex_fast.io.files import check_replaceable, exclusively, is_as_written, own_output
 from comex_fast.jobs.locating import locate
 from comex_fast.jobs.sorted_folder import LONGEST_BYTES, Photo, SortedFolder
 from comex_fast.review.answer_files import PathIndex

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from comex_fast.data.decoding.probing import file_digest, holds
-from comex_fast.files import PARTIAL_SUFFIX, remove_abandoned, remove_if_spare, replacing
-from comex_fast.progress_bars import with_progress
+from comex_fast.io.files import PARTIAL_SUFFIX, remove_abandoned, remove_if_spare, replacing
+from comex_fast.io.progress_bars import with_progress
 from comex_fast.runs.folder import RunFolder
 
 LONGEST_BYTES = 200

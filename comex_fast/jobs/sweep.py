@@ -14,7 +14,7 @@ from torch import nn
 from comex_fast.config import NAMES, Config
 from comex_fast.errors import InputError
 from comex_fast.evaluation.summary import Row, Summary, check_summary_place, write_summary
-from comex_fast.files import read_json
+from comex_fast.io.files import read_json
 from comex_fast.jobs.opening import read_manifest, read_task
 from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.jobs.train import train

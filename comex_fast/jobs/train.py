@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from comex_fast.config import Config
+from comex_fast.data import pack_advice
 from comex_fast.data.images import Named
 from comex_fast.data.task import Task, Truth
 from comex_fast.discovery.survey import Survey
@@ -138,6 +139,7 @@ def _begin(job: _Job, begun_with: Manifest | None) -> tuple[_Job, _Parts, Manife
     if job.machine.world.is_first:
         run.write_manifest(manifest)
         logger.info("%d labelled and %d unlabelled images; writing to %s", len(task.base), len(task.novel), run)
+        _advise_on_loading(job, plan)
     _fit_to_feed(job, plan.model, plan.config, feed, seconds)
     return job, _Parts(plan.config, plan.model, feed, kernels), manifest
 
@@ -208,6 +210,14 @@ def _check(job: _Job, plan: Plan, is_new: bool) -> Callable[[], KernelChoice]:
     for phase in phases[:1] if config.surveys else phases:  # A survey changes discovery's shapes.
         checks += kernel_choice.method_checks(model, phase, config, machine)
     return kernel_choice.begin(checks, config, machine)
+
+
+def _advise_on_loading(job: _Job, plan: Plan) -> None:
+    config, phases = plan.config, [phase for phase in plan.phases if phase.epochs]
+    if plan.machine.runtime.device.type == "cuda" and config.trains_on_images and phases:
+        flop = phases[0].augmentation.views * plan.model.encoder.image_flop(trains=True)
+        if advice := pack_advice.advice(job.task.images, config.preprocessing.image_size, flop, config.data.data_dir):
+            logger.warning("%s", advice)
 
 
 def _open_feed(job: _Job, model: Model, config: Config) -> tuple[Feed, float]:

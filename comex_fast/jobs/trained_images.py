@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from comex_fast.csv_input import PATH_COLUMN, read_table
 from comex_fast.data.images import Images, pixel_digest
 from comex_fast.data.pack import Pack
 from comex_fast.data.packing import packed
 from comex_fast.errors import InputError
+from comex_fast.io.csv_input import PATH_COLUMN, read_table
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.manifest import UNLABELLED
 from comex_fast.settings.groups import DATASET

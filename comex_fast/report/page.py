@@ -17,8 +17,8 @@ from comex_fast.data.task import UNKNOWN
 from comex_fast.discovery.matching import best_pairs, count_pairs
 from comex_fast.evaluation.metrics_text import made_by, results_rows
 from comex_fast.evaluation.scoring import Labelled
-from comex_fast.files import replacing
 from comex_fast.inference.predictor import Predictor
+from comex_fast.io.files import replacing
 from comex_fast.report.findings import Findings
 from comex_fast.report.groups import describe_groups
 from comex_fast.report.thumbnails import colour, letters, thumbnail

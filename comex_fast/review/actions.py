@@ -11,9 +11,9 @@ from itertools import count
 import numpy as np
 from sklearn.cluster import KMeans
 
-from comex_fast.csv_input import same_name
 from comex_fast.errors import InputError
 from comex_fast.inference.naming import DISCARD, is_cluster_name
+from comex_fast.io.csv_input import same_name
 from comex_fast.review.followers import followers
 from comex_fast.review.sorting import NO_LABEL, Sorting
 from comex_fast.runs.journal import Changes

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from comex_fast.csv_editing import change_keys, edit_table
-from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, Sheet, one_spelling, read_table, same_name
 from comex_fast.data.decoding.probing import file_digest
 from comex_fast.errors import InputError
 from comex_fast.inference.naming import DISCARD, NAMES_COLUMNS, is_cluster_name
+from comex_fast.io.csv_editing import change_keys, edit_table
+from comex_fast.io.csv_input import LABEL_COLUMN, PATH_COLUMN, Sheet, one_spelling, read_table, same_name
 from comex_fast.review.sorting import Photos, Sorting
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.versions import Cells, Saved, stamp_of

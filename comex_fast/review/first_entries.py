@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from comex_fast.files import read_json
 from comex_fast.inference.naming import DISCARD
+from comex_fast.io.files import read_json
 from comex_fast.review.answer_files import CorrectionsFile
 from comex_fast.review.sorting import Sorting
 from comex_fast.review.typed_answers import Edits

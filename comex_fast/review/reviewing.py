@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from comex_fast.csv_output import looks_like_value
 from comex_fast.errors import InputError
-from comex_fast.files import Turns
 from comex_fast.inference.naming import DISCARD, Classes
+from comex_fast.io.csv_output import looks_like_value
+from comex_fast.io.files import Turns
 from comex_fast.review import actions
 from comex_fast.review.answer_files import CorrectionsFile, NamesFile, PathIndex
 from comex_fast.review.first_entries import refined_state, unrefined_actions

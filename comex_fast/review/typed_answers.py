@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from comex_fast.csv_input import same_name
+from comex_fast.io.csv_input import same_name
 from comex_fast.review import actions
 from comex_fast.review.sorting import Sorting
 from comex_fast.runs.journal import Changes

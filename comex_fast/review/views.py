@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from comex_fast.csv_input import same_name
+from comex_fast.io.csv_input import same_name
 from comex_fast.review.questions import IN_DOUBT, Question, next_questions
 from comex_fast.review.reviewing import Review
 from comex_fast.review.sorting import Photos, Sorting

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from comex_fast.files import is_as_written, keep_mode, note_as_written, remove_if_spare, replacing
+from comex_fast.io.files import is_as_written, keep_mode, note_as_written, remove_if_spare, replacing
 
 logger = logging.getLogger(__name__)
 

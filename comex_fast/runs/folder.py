@@ -17,7 +17,7 @@ from comex_fast.discovery.survey import Survey
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.from_scratch import FROM_SCRATCH
 from comex_fast.errors import InputError, TrainingError
-from comex_fast.files import check_replaceable, exclusively, read_json, remove_abandoned, replacing, write_json
+from comex_fast.io.files import check_replaceable, exclusively, read_json, remove_abandoned, replacing, write_json
 from comex_fast.machine.transfer import to_host
 from comex_fast.methods.model import HEAD_PARTS, Model, ModelWithHeads, finished_model
 from comex_fast.runs.journal import Journal

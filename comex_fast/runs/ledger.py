@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from comex_fast.errors import InputError
-from comex_fast.files import read_json, write_json
+from comex_fast.io.files import read_json, write_json
 
 _LOST = "stages lost from a damaged file"
 

@@ -20,6 +20,7 @@ def _of_release_2(description: dict[str, Any]) -> dict[str, Any]:
         settings["as_in_gcd"] = settings.pop("as_simgcd")
     if settings.get("recipe") == "fine-tune":
         settings["recipe"] = "last-blocks"
+    settings = {name: value for name, value in settings.items() if name not in ("prefetch", "hw_decoder_load")}
     chosen = [name for name in description.get("chosen", ()) if name in settings]
     return description | {"settings": settings, "chosen": chosen}
 

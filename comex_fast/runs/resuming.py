@@ -4,7 +4,7 @@ import logging
 
 from comex_fast.config import NAMES, Config, chosen_settings
 from comex_fast.errors import InputError
-from comex_fast.files import check_place
+from comex_fast.io.files import check_place
 from comex_fast.runs.folder import RunFolder, read_tensors, weights_file
 from comex_fast.settings.fast_recipe import PLANNED
 from comex_fast.settings.groups import LOCATIONS, Execution, flag

@@ -251,10 +251,6 @@ class Execution:
     """auto: DALI on CUDA, if it is installed. torch decodes with nvJPEG on CUDA, and with Pillow elsewhere."""
     workers: Few | None = None
     """Decoding threads of each process. None: its share of the cores."""
-    prefetch: Detail[Few] = 2
-    """Batches being loaded while a step runs."""
-    hw_decoder_load: Detail[Share] = 0.65
-    """Share of JPEGs that DALI gives to the GPU's hardware decoder."""
     cache_gb: Amount | None = None
     """Memory for decoded novel images, where the loader keeps them. None: a third of that memory."""
     cache_dir: str = "~/.cache/comex-fast"

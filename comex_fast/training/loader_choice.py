@@ -24,6 +24,8 @@ from comex_kernels import Backend
 logger = logging.getLogger(__name__)
 # Raw pixels may take this share of a card, less the room for a step at the paper's ImageNet shapes.
 _PIXELS_SHARE, _STEP_BYTES = 0.9, 16e9
+# Batches under way, and the share of JPEGs for DALI's hardware decoder. On an H200, more of either gained nothing.
+_PREFETCH, _HW_DECODER_LOAD = 2, 0.65
 
 
 def build_loader(
@@ -36,11 +38,11 @@ def build_loader(
         room = max(room, total_memory(runtime.device) / 10)
         budget = room if execution.cache_gb is None else execution.cache_gb * 1e9
         backend = _crop_backend(preprocessing, execution, runtime)
-        return PixelLoader(images, preprocessing, Machine(runtime, world), execution.prefetch, budget, backend)
+        return PixelLoader(images, preprocessing, Machine(runtime, world), _PREFETCH, budget, backend)
     decoder = _batch_decoder(images, preprocessing, execution, runtime) if pixels is None else None
     kept_on = torch.device("cpu") if decoder is None else runtime.device
     budget = total_memory(kept_on) / 3 if execution.cache_gb is None else execution.cache_gb * 1e9
-    arguments = images, runtime.device, preprocessing, runtime.workers, execution.prefetch, budget
+    arguments = images, runtime.device, preprocessing, runtime.workers, _PREFETCH, budget
     loader: DecodingLoader
     if decoder is None:
         loader = TorchLoader(*arguments)
@@ -50,7 +52,7 @@ def build_loader(
 
 
 def _crop_backend(preprocessing: Preprocessing, execution: Execution, runtime: Runtime) -> Backend:
-    uses_kernel = runtime.backend == "triton" and runtime.device.type == "cuda"
+    uses_kernel = runtime.backend == "triton" and runtime.device.type == "cuda" and not preprocessing.is_small
     faults = crop_faults(preprocessing, runtime.device, Path(execution.cache_dir).expanduser()) if uses_kernel else {}
     return choose_backends(faults, execution.backend).get("resized_crops", runtime.backend)
 
@@ -63,8 +65,8 @@ def _batch_decoder(
         from comex_fast.data.decoding.dali_decoder import DaliDecoder
 
         width, height = images.sizes[images.kinds == Kind.PLAIN].max(0, initial=0).tolist()
-        threads = max(1, runtime.workers // execution.prefetch)
-        return DaliDecoder(runtime.device, threads, execution.hw_decoder_load, (width, height))
+        threads = max(1, runtime.workers // _PREFETCH)
+        return DaliDecoder(runtime.device, threads, _HW_DECODER_LOAD, (width, height))
     # Small images are decoded only once, and at their size nvJPEG's coarser chroma would show.
     if runtime.device.type != "cuda" or preprocessing.is_small:
         return None

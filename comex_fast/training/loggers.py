@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from comex_fast.config import Config
 from comex_fast.errors import import_extra
-from comex_fast.files import replacing
+from comex_fast.io.files import replacing
 from comex_fast.runs.folder import RunFolder
 
 Record = dict[str, Any]

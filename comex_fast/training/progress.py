@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from comex_fast.errors import TrainingError
-from comex_fast.progress_bars import redraw_seconds
+from comex_fast.io.progress_bars import redraw_seconds
 from comex_fast.training.loggers import Logger
 from comex_fast.training.phases import Phase
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 import comex_kernels
-from comex_fast.cache_folder import make_private
+from comex_fast.io.cache_folder import make_private
 from comex_fast.runs.provenance import package_versions
 
 FOLDER = "kernels"

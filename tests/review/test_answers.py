@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import comex_fast
-from comex_fast.csv_output import write_csv
+from comex_fast.io.csv_output import write_csv
 from comex_fast.jobs import sorted_folder
 from helpers import command, correct, labels_of, more_photos, photos_of, read_rows
 

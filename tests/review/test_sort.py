@@ -5,7 +5,7 @@ import pytest
 import comex_fast
 from comex_fast import InputError
 from comex_fast.cli import main
-from comex_fast.csv_output import write_csv
+from comex_fast.io.csv_output import write_csv
 
 
 def contents(folder):

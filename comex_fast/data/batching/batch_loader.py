@@ -13,7 +13,6 @@ from torch import Tensor
 
 from comex_fast.data.batching.crops import Crops, pixel_boxes
 from comex_fast.data.batching.loader import DecodingLoader
-from comex_fast.machine.transfer import upload
 from comex_fast.data.batching.prefetch import hold_until_read, prefetched
 from comex_fast.data.batching.torch_loader import cut_views
 from comex_fast.data.decoding.decoders import Decoder
@@ -21,8 +20,8 @@ from comex_fast.data.decoding.file_reader import FileReader
 from comex_fast.data.decoding.probing import Kind, complete_format
 from comex_fast.data.decoding.repair import JPEG_START, PNG_START
 from comex_fast.data.loading_lock import waiting
+from comex_fast.io.progress_bars import with_progress
 from comex_fast.machine.transfer import upload
-from comex_fast.progress_bars import with_progress
 from comex_kernels import Backend, resized_crops
 
 logger = logging.getLogger(__name__)

@@ -99,9 +99,3 @@ class DecodingLoader(Loader, Generic[Decoded]):
                 self.damaged.add(row)
                 logger.warning("Skipping %s: %s", self.images.paths[row], error)
             return np.full((8, 8, 3), 128, np.uint8)
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copy to the device without making the host wait for it."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -14,9 +14,9 @@ from comex_fast.data.batching.resident import warp_each
 from comex_fast.data.batching.torch_loader import cut_views
 from comex_fast.data.images import Images
 from comex_fast.data.loading_lock import waiting
+from comex_fast.io.progress_bars import with_progress
 from comex_fast.machine.process import Machine
 from comex_fast.machine.transfer import upload
-from comex_fast.progress_bars import with_progress
 from comex_fast.settings.groups import Preprocessing
 from comex_kernels import Backend, resized_crops
 

@@ -9,8 +9,8 @@ from torch.nn.functional import grid_sample
 
 from comex_fast.data.batching.crops import Crops
 from comex_fast.data.batching.loader import DecodingLoader, Loader
-from comex_fast.machine.transfer import upload
 from comex_fast.data.batching.squares import central_squares
+from comex_fast.machine.transfer import upload
 
 
 class ResidentLoader(Loader):

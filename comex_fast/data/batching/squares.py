@@ -6,10 +6,10 @@ from torch import Tensor
 
 from comex_fast.data.batching.crops import centre_crops
 from comex_fast.data.batching.loader import DecodingLoader
-from comex_fast.machine.transfer import upload
 from comex_fast.data.batching.prefetch import prefetched
 from comex_fast.data.batching.torch_loader import cut
-from comex_fast.progress_bars import with_progress
+from comex_fast.io.progress_bars import with_progress
+from comex_fast.machine.transfer import upload
 
 _CHUNK = 512
 

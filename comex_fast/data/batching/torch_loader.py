@@ -11,8 +11,8 @@ from torch.nn.functional import interpolate
 from comex_fast.data.batching.crops import Crops, pixel_boxes
 from comex_fast.data.batching.loader import DecodingLoader
 from comex_fast.data.loading_lock import waiting
+from comex_fast.io.progress_bars import with_progress
 from comex_fast.machine.transfer import upload
-from comex_fast.progress_bars import with_progress
 
 
 class TorchLoader(DecodingLoader[np.ndarray]):

@@ -25,7 +25,7 @@ from comex_fast.data.decoding.probing import Kind
 from comex_fast.data.finding.index import index_files
 from comex_fast.data.images import Images, pixel_digest
 from comex_fast.errors import InputError
-from comex_fast.progress_bars import with_progress
+from comex_fast.io.progress_bars import with_progress
 
 Picture = Image.Image | Tensor | np.ndarray | str | os.PathLike[str]
 _PICTURE_KEYS, _LABEL_KEYS = ("image", "img", "picture", "path"), ("label", "labels", "fine_label")

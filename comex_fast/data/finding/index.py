@@ -15,14 +15,14 @@ import joblib
 import numpy as np
 import safetensors.numpy
 
-from comex_fast.cache_folder import make_private
 from comex_fast.data.decoding.probing import Kind
 from comex_fast.data.decoding.workers import Examined, examine, map_files
 from comex_fast.data.file_names import holds_previews, is_listed_file, is_listed_folder, pack_names, unpack_names
 from comex_fast.data.images import Images
 from comex_fast.errors import InputError, some_of
-from comex_fast.files import replacing
-from comex_fast.progress_bars import with_progress
+from comex_fast.io.cache_folder import make_private
+from comex_fast.io.files import replacing
+from comex_fast.io.progress_bars import with_progress
 
 logger = logging.getLogger(__name__)
 NO_CLASS_FOLDER = "it lies in no class folder"

@@ -9,11 +9,11 @@ from unicodedata import normalize
 
 import numpy as np
 
-from comex_fast.csv_input import LABEL_COLUMN, PATH_COLUMN, one_spelling, read_table, same_name
 from comex_fast.data.decoding.probing import Kind
 from comex_fast.data.finding.index import class_folders, index_groups, list_files
 from comex_fast.data.images import Images
 from comex_fast.errors import InputError, some_of
+from comex_fast.io.csv_input import LABEL_COLUMN, PATH_COLUMN, one_spelling, read_table, same_name
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from comex_fast.csv_input import same_name
 from comex_fast.data.decoding.pictures import why_unreadable
 from comex_fast.data.finding.datasets import Datasets, class_name, own_class_names, read_dataset, read_labelled_dataset
 from comex_fast.data.finding.index import NO_CLASS_FOLDER, index_files, index_folder, loose_files
@@ -14,6 +13,7 @@ from comex_fast.data.finding.labels import check_one_label_each, listed_files, n
 from comex_fast.data.images import Images, Named
 from comex_fast.data.task import UNKNOWN, Task, Truth
 from comex_fast.errors import InputError
+from comex_fast.io.csv_input import same_name
 from comex_fast.settings.groups import Data
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from comex_fast.settings.groups import Data
 from comex_fast.data.finding.index import NO_CLASS_FOLDER, index_groups
 from comex_fast.data.finding.labels import check_one_label_each, named_classes
 from comex_fast.data.finding.layouts import has_layout, nearby_layouts, read_layout
@@ -18,6 +17,7 @@ from comex_fast.data.images import Images, Named
 from comex_fast.data.pack import TEST, TRAIN, Pack
 from comex_fast.data.task import Task, Truth
 from comex_fast.errors import InputError, some_of
+from comex_fast.settings.groups import Data
 
 logger = logging.getLogger(__name__)
 _CIFAR_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}

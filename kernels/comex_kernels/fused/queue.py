@@ -8,7 +8,17 @@ from torch import Tensor
 from comex_kernels.fused import queue_kernels as kernels
 from comex_kernels.fused.custom_ops import register, register_differentiable
 from comex_kernels.fused.launch import (
-    INTERPRETED, block, buffer, cdiv, chunk, launch, matrices, splits, summed, tile_height, two_blocks,
+    INTERPRETED,
+    block,
+    buffer,
+    cdiv,
+    chunk,
+    launch,
+    matrices,
+    splits,
+    summed,
+    tile_height,
+    two_blocks,
 )  # fmt: skip
 from comex_kernels.fused.tile_table import choose
 from comex_kernels.plain.heads import packed_widths

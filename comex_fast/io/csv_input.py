@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from comex_fast.csv_output import unescaped
 from comex_fast.errors import InputError
+from comex_fast.io.csv_output import unescaped
 
 _DELIMITERS = ",;\t|"
 _MARK = "\ufeff"

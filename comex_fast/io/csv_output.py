@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from comex_fast.files import replacing
+from comex_fast.io.files import replacing
 
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
 _FORMULA = r"'*[=+\-@\t\r]"

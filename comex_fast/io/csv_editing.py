@@ -3,9 +3,9 @@
 from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
-from comex_fast.csv_input import Column, Sheet, stamp_heading
-from comex_fast.csv_output import csv_line
-from comex_fast.files import replacing
+from comex_fast.io.csv_input import Column, Sheet, stamp_heading
+from comex_fast.io.csv_output import csv_line
+from comex_fast.io.files import replacing
 
 
 def edit_table(
