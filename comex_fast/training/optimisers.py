@@ -47,10 +47,8 @@ class Optimisers:
             self.all.append(muon)
             self.state += muon.momenta
         elif taken:
-            rate, groups = self._rate_times(scale * _ADAMW_RATE / schedule.base_lr), _vectors_apart({"params": taken})
-            adamw = torch.optim.AdamW(
-                groups, rate, weight_decay=_ADAMW_DECAY, fused=True, capturable=device.type == "cuda"
-            )
+            groups = _vectors_apart({"params": taken, "lr": self._rate_times(scale * _ADAMW_RATE / schedule.base_lr)})
+            adamw = torch.optim.AdamW(groups, weight_decay=_ADAMW_DECAY, fused=True, capturable=device.type == "cuda")
             self._add(adamw, taken, ["step", "exp_avg", "exp_avg_sq"])
 
     def step(self, scaler: torch.amp.GradScaler) -> None:

@@ -33,10 +33,8 @@ def fit_heads(method: ExpertLoss, base: np.ndarray, features: Tensor, tools: Too
     draws = rates.astype(np.float32), np.hstack([known, len(base) + novel]), task.base_labels[base][known], novel
     columns = [upload(column, device) for column in (*draws, indices, epochs)]
 
-    rate, on_card = torch.zeros((), device=device), device.type == "cuda"
-    optimiser = torch.optim.Adam(
-        [*experts.novel, *experts.projectors.parameters()], rate, fused=True, capturable=on_card
-    )
+    rate, weights = torch.zeros((), device=device), [*experts.novel, *experts.projectors.parameters()]
+    optimiser = torch.optim.Adam([{"params": weights, "lr": rate}], fused=True, capturable=device.type == "cuda")
     method.train().ops = Ops.on("torch")  # In float32 these are other kernels, which so few steps would not repay.
 
     def take(own_rate: Tensor, places: Tensor, *rows: Tensor) -> None:
