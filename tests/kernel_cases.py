@@ -38,13 +38,14 @@ def laid_out(values, layout, dtype, device):
     return values[:1].expand(values.shape) if layout == "expanded" else values
 
 
-def assert_close(actual, expected, dtype=torch.float32, scale=None):
+def assert_close(actual, expected, dtype=torch.float32, scale=None, least_tolerance=0.0):
     assert actual.shape == expected.shape
     scale = max(float(expected.detach().abs().max()), 1e-2) if scale is None else scale
-    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=TOLERANCE[dtype] * scale)
+    tolerance = max(TOLERANCE[dtype], least_tolerance)
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance * scale)
 
 
-def assert_same_with_gradients(rng, op, reference, inputs, dtype):
+def assert_same_with_gradients(rng, op, reference, inputs, dtype, gradient_tolerance=0.0):
     """Both take `inputs`; the reference gets them in float64."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
@@ -60,7 +61,7 @@ def assert_same_with_gradients(rng, op, reference, inputs, dtype):
     for leaf, twin in zip(leaves, exact, strict=True):
         # With one slot, cluster or dimension, terms of order 1 cancel exactly, and only their rounding is left.
         scale = float(twin.grad.abs().max())
-        assert_close(leaf.grad, twin.grad, dtype, scale=scale if scale > 1e-9 else 1.0)
+        assert_close(leaf.grad, twin.grad, dtype, scale if scale > 1e-9 else 1.0, gradient_tolerance)
 
 
 def sinkhorn64(logits, epsilon=0.05, iters=3, prior=None):

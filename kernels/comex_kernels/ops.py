@@ -123,13 +123,16 @@ def queue_aggregate(
     if ready is not None and (ready.dtype != torch.bool or ready.ndim != 0 or ready.device != feats.device):
         raise ValueError(f"ready must be a boolean scalar on {feats.device}")
 
+    width = packed_widths(feats.shape[-1], queue_targets.shape[-1])[1]
+    if max(queue_feats.shape[-2], feats.shape[-2]) * width >= 2**30 and implementation is not plain:
+        raise ValueError("the kernels take a queue and rows of fewer than 2**30 numbers; use backend='torch'")
+    if packed is not None:
+        shape = *_broadcast(queue_feats=queue_feats, queue_targets=queue_targets)[0].shape[:-1], 2, width
+        if (packed.shape, packed.dtype, packed.device) != (shape, torch.bfloat16, feats.device):
+            raise ValueError(f"packed must be bfloat16 {shape} on {feats.device}, as pack_queue gives it")
+
     feats, *constants = _broadcast(**tensors)
     queue_feats, queue_targets, *own = (tensor.detach() if tensor.requires_grad else tensor for tensor in constants)
-    shape = *queue_feats.shape[:-1], 2, packed_widths(feats.shape[-1], queue_targets.shape[-1])[1]
-    if packed is not None and (packed.shape, packed.dtype, packed.device) != (shape, torch.bfloat16, feats.device):
-        raise ValueError(f"packed must be bfloat16 {shape} on {feats.device}, as pack_queue gives it")
-    if max(shape[-3], feats.shape[-2]) * shape[-1] >= 2**30 and implementation is not plain:
-        raise ValueError("the kernels take a queue and rows of fewer than 2**30 numbers; use backend='torch'")
     arguments = feats, queue_feats, queue_targets, packed, own[0] if own else None, ready
     return implementation.queue_aggregate(*arguments, float(temperature), float(alpha), float(sharp))
 

@@ -27,6 +27,15 @@ def check(op, group, counts, leading=(), reach=1.0, **options):
     assert_close(plan, own_rows(sinkhorn64(logits, **options), counts, group), scale=1.0)
 
 
+def check_going_on(op, group, counts):
+    logits = 2 * torch.rand(sum(counts), CLUSTERS, generator=torch.Generator().manual_seed(0)) - 1
+    own = own_rows(logits, counts, group)
+    _, scales = op(own, iters=2, return_scales=True, group=group)
+    plan = op(own, iters=2, start=scales, group=group)
+    assert_close(plan, own_rows(sinkhorn64(logits, iters=4), counts, group), scale=1.0)
+    assert_close(scales, sinkhorn(logits.double(), iters=2, return_scales=True)[1])  # Also on a rank without rows.
+
+
 def main(backend):
     op, world, pair = partial(sinkhorn, backend=backend), distributed.group.WORLD, distributed.new_group([0, 2])
     with patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as exchange:
@@ -34,6 +43,7 @@ def main(backend):
     assert {call.args[0].numel() for call in exchange.call_args_list} == {CLUSTERS}
     check(op, world, [5, 0, 8], leading=(2,), iters=5, prior=torch.arange(1.0, CLUSTERS + 1))
     check(op, world, [7, 20, 3], reach=30.0)
+    check_going_on(op, world, [11, 0, 6])
     check(torch.compile(op, backend="aot_eager", fullgraph=True), world, [4, 6, 3])
     if world.rank() != 1:
         check(op, pair, [3, 6])

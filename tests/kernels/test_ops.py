@@ -110,7 +110,8 @@ def test_offsets_beyond_int32(name, device):
     first, *rest = arguments(device, torch.float16)[name]
     # The last row starts past element 2**31, though the stride itself fits int32. Untouched pages cost nothing.
     stride = 2**31 // (first.shape[1] - 1) + 64
-    spread = torch.empty_strided(first.shape, (first.shape[2], stride, 1), dtype=first.dtype, device=device)
+    strides = first[0, 0].numel(), stride, *first.stride()[2:]
+    spread = torch.empty_strided(first.shape, strides, dtype=first.dtype, device=device)
     spread.copy_(first.detach())
     assert_close(getattr(fused, name)(spread, *rest)[0], getattr(plain, name)(first, *rest)[0], torch.float16)
 

@@ -32,7 +32,9 @@ def check(rng, tensors, backend, temperature=0.1, **mixing):
     arguments = {"queue_feats": queue_feats, "queue_targets": queue_targets, "temperature": temperature}
     arguments |= mixing | ({"targets": own} if mixing else {})
     op = partial(queue_aggregate, **arguments, backend=backend)
-    assert_same_with_gradients(rng, op, partial(aggregate64, **arguments), [feats], feats.dtype)
+    # The kernels' products keep 16 bits, and the gradient subtracts nearly equal ones.
+    tolerance = 1e-4 if backend == "triton" else 0.0
+    assert_same_with_gradients(rng, op, partial(aggregate64, **arguments), [feats], feats.dtype, tolerance)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -61,6 +63,8 @@ def test_a_packed_queue_is_read_in_place_of_the_queue(kernels, device):
         packed = pack_queue(queue_feats, queue_targets, backend=packer)
         out = queue_aggregate(feats, 0 * queue_feats, 0 * queue_targets, packed=packed, backend=kernels)
         assert_close(out, aggregate64(feats, queue_feats, queue_targets))
+    shared = queue_aggregate(feats, queue_feats[0], queue_targets[0], packed=packed[0], backend=kernels)
+    assert_close(shared, aggregate64(feats, queue_feats[0], queue_targets[0]))
     with pytest.raises(ValueError, match="as pack_queue gives it"):
         queue_aggregate(feats, queue_feats, queue_targets, packed=packed[:, 1:])
 

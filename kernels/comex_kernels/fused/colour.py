@@ -86,7 +86,7 @@ def _colour_kernel(
         red, green, blue = _read(crop, pixels, 3, 1, H * W)
         if jitters:
             red, green, blue = steps.run_chain(red, green, blue, row + WHOLE_CHAIN, mean_grey)
-            red, green, blue = steps.nearest(red), steps.nearest(green), steps.nearest(blue)
+            red, green, blue = steps.nearest(255 * red), steps.nearest(255 * green), steps.nearest(255 * blue)
         if greys:
             red = steps.nearest(steps.grey(red, green, blue))
             green, blue = red, red
@@ -106,15 +106,13 @@ def _colour_kernel(
         if is_staged:
             own = planes + view * (3 * H * W)
             tl.debug_barrier()
-            for channel in range(3):
-                if MAY_EQUALISE:  # noqa: SIM102
-                    if equalises:
-                        steps.equalise(own + channel * (H * W), H * W, BLOCK)
-                if MAY_BLUR:  # noqa: SIM102
-                    if sigma > 0:
-                        plane, spare = own + channel * (H * W), half_blurred + view * (H * W)
-                        steps.blur_down(plane, spare, sigma, 1.0 * steps.FINE_STEPS, H, W)
-                        steps.blur_down(spare, plane, sigma, 1.0 / steps.FINE_STEPS, W, H)
+            if MAY_EQUALISE and equalises:
+                for channel in range(3):
+                    steps.equalise(own + channel * (H * W), H * W, BLOCK)
+            if MAY_BLUR and sigma > 0:
+                spare = half_blurred + view * (3 * H * W)
+                steps.blur(own, spare, sigma, H, W, True)
+                steps.blur(spare, own, sigma, H, W, False)
             for start in range(0, H * W, BLOCK):
                 pixels = _pixels(start, BLOCK)
                 red, green, blue = _read(own, pixels, 1, H * W, H * W)
@@ -139,7 +137,7 @@ def forward(
     count, _, height, width = crops.shape
     *_, may_equalise, may_blur = allowed
     planes = buffer(crops, *crops.shape, dtype=torch.uint8) if may_equalise or may_blur else None
-    half_blurred = buffer(crops, count, height, width, dtype=torch.int16) if may_blur else None
+    half_blurred = buffer(crops, *crops.shape, dtype=torch.int16) if may_blur else None
     launch(
         _colour_kernel, count, crops.permute(0, 2, 3, 1).contiguous(), colours.contiguous(),
         None if grain is None else grain.contiguous(), planes, half_blurred, out,

@@ -11,10 +11,10 @@ from comex_kernels import colour_rows
 BLENDS = tl.constexpr(colour_rows.BLENDS)
 BLUR_RADIUS = tl.constexpr(colour_rows.BLUR_RADIUS)
 # Between the blur's two passes a level is kept in int16, in steps this fine.
-FINE_STEPS = tl.constexpr(128)
+_FINE_STEPS = tl.constexpr(128.0)
 # A tap below this moves a pixel by under a hundredth of a level.
 _LEAST_WEIGHT = tl.constexpr(2e-5)
-# Adding this leaves a float32 no bits for a fraction. A card's own roundings and conversions run at an eighth of the rate.
+# Adding this leaves a float32 no bits for a fraction. A card's own conversions run at an eighth of the rate.
 _NO_FRACTION, _ITS_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
 
@@ -52,14 +52,15 @@ def solarise(level: tl.tensor, share: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _clamp(value: tl.tensor, top: float) -> tl.tensor:
-    return tl.minimum(tl.maximum(value, 0.0), top)
+def _clamp(value: tl.tensor) -> tl.tensor:
+    """A card does this within the instruction before, but only between these bounds."""
+    return tl.minimum(tl.maximum(value, 0.0), 1.0)
 
 
 @triton.jit
 def _falloff(away: tl.tensor) -> tl.tensor:
     """How far a channel lies below the brightest, as a share of the chroma, at this distance from its own hue."""
-    return _clamp(tl.abs(away - 6 * nearest(away * (1 / 6))) - 1, 1.0)
+    return _clamp(tl.abs(away - 6 * nearest(away * (1 / 6))) - 1)
 
 
 @triton.jit
@@ -68,13 +69,14 @@ def _shift_hue(red: tl.tensor, green: tl.tensor, blue: tl.tensor, turn: tl.tenso
     chroma = top - tl.minimum(tl.minimum(red, green), blue)
     rise = tl.where(top == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     rise = tl.where(top == red, green - blue, rise)
-    hue = rise / tl.maximum(chroma, 1e-9) + 6 * turn  # In sixths of the circle.
+    hue = rise / tl.maximum(chroma, 1e-12) + 6 * turn  # In sixths of the circle.
     return top - chroma * _falloff(hue), top - chroma * _falloff(hue - 2), top - chroma * _falloff(hue - 4)
 
 
 @triton.jit
 def run_chain(red: tl.tensor, green: tl.tensor, blue: tl.tensor, chain: tl.tensor, mean_grey: tl.tensor) -> tl.tuple:
-    """Most of a chain's steps change nothing, and the whole program skips those."""
+    """From levels to shares of white, as `mean_grey` is. The whole program skips the steps that change nothing."""
+    red, green, blue = red * (1 / 255), green * (1 / 255), blue * (1 / 255)
     for slot in tl.static_range(BLENDS):
         if slot == BLENDS // 2:
             turn = tl.load(chain + 3 * BLENDS)
@@ -83,9 +85,9 @@ def run_chain(red: tl.tensor, green: tl.tensor, blue: tl.tensor, chain: tl.tenso
         own = tl.load(chain + 3 * slot)
         if own != 1:
             offset = tl.load(chain + 3 * slot + 1) * grey(red, green, blue) + tl.load(chain + 3 * slot + 2) * mean_grey
-            red = _clamp(own * red + offset, 255.0)
-            green = _clamp(own * green + offset, 255.0)
-            blue = _clamp(own * blue + offset, 255.0)
+            red = _clamp(own * red + offset)
+            green = _clamp(own * green + offset)
+            blue = _clamp(own * blue + offset)
     return red, green, blue
 
 
@@ -111,23 +113,30 @@ def equalise(plane: tl.tensor, AREA: tl.constexpr, BLOCK: tl.constexpr) -> None:
 
 
 @triton.jit
-def blur_down(
-    source: tl.tensor, target: tl.tensor, sigma: tl.tensor, gain: float, H: tl.constexpr, W: tl.constexpr
+def _both(before: tl.tensor, after: tl.tensor, offset: int) -> tl.tensor:
+    return as_float(tl.load(before + offset).to(tl.int32) + tl.load(after + offset).to(tl.int32))
+
+
+@triton.jit
+def blur(
+    source: tl.tensor, target: tl.tensor, sigma: tl.tensor, H: tl.constexpr, W: tl.constexpr, IS_DOWN: tl.constexpr
 ) -> None:
-    """A Gaussian down a plane [H, W], whose edge repeats, stored as [W, H]. Neighbours in a row share their loads."""
-    decay = -0.5 / tl.maximum(sigma * sigma, 1e-6)
+    """A Gaussian down three planes [H, W] into fine steps, or across them back into levels. Their edges repeat."""
+    decay, step = -0.5 / tl.maximum(sigma * sigma, 1e-6), W if IS_DOWN else 1
     for tile in range(((H + 31) // 32) * ((W + 31) // 32)):
         rows = tile // tl.cdiv(W, 32) * 32 + tl.arange(0, 32)[:, None]
         cols = tile % tl.cdiv(W, 32) * 32 + tl.arange(0, 32)[None, :]
-        top, inside, depths, weights = source + cols, cols < W, tl.minimum(rows, H - 1) * W, 1.0
-        total = as_float(tl.load(top + depths, mask=inside, other=0))
+        y, x, weights = tl.minimum(rows, H - 1), tl.minimum(cols, W - 1), 1.0
+        here, place, last = source + (y * W + x), y if IS_DOWN else x, H - 1 if IS_DOWN else W - 1
+        totals = [as_float(tl.load(here + plane * H * W)) for plane in (0, 1, 2)]
         for shift in tl.static_range(1, BLUR_RADIUS + 1):
             weight = tl.exp(decay * (shift * shift))
             if weight > _LEAST_WEIGHT:
-                above = tl.load(top + tl.maximum(depths - shift * W, 0), mask=inside, other=0)
-                below = tl.load(top + tl.minimum(depths + shift * W, (H - 1) * W), mask=inside, other=0)
-                total += weight * as_float(above.to(tl.int32) + below.to(tl.int32))
+                before, after = here - tl.minimum(place, shift) * step, here + tl.minimum(last - place, shift) * step
+                totals = [totals[plane] + weight * _both(before, after, plane * H * W) for plane in (0, 1, 2)]
                 weights += 2 * weight
-        levels = as_integer(total * (gain / weights)).to(target.dtype.element_ty)
-        tl.store(target + cols * H + rows, levels, mask=(rows < H) & inside)
+        gain = (_FINE_STEPS if IS_DOWN else 1 / _FINE_STEPS) / weights
+        for plane in tl.static_range(3):
+            levels = as_integer(totals[plane] * gain).to(target.dtype.element_ty)
+            tl.store(target + (y * W + x) + plane * H * W, levels, mask=(rows < H) & (cols < W))
     tl.debug_barrier()

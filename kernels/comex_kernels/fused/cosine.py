@@ -78,8 +78,13 @@ def _backward_kernel(
         for start in range(0, ROWS, DEEP):
             terms = tiles.span(own_part * ROWS + start, DEEP)
             inverse = 1 / tl.load(norms + head * N + terms, mask=terms < N, other=1.0)
-            scaled = tiles.load(grad, GRAD_STRIDES, head, terms, classes, N, C) * inverse[:, None]
-            total = tiles.dot(tl.trans(scaled), tiles.load(feats, FEAT_STRIDES, head, terms, dims, N, D), total, SPLITS)
+            g = tiles.load(grad, GRAD_STRIDES, head, terms, classes, N, C)
+            x = tiles.load(feats, FEAT_STRIDES, head, terms, dims, N, D)
+            if x.dtype == tl.bfloat16:  # Unscaled, it needs no low half.
+                g *= inverse[:, None]
+            else:
+                x *= inverse[:, None]
+            total = tiles.dot(tl.trans(g), x, total, SPLITS)
         tiles.store(prototypes_parts, part, classes, dims, C, D, total)
 
 

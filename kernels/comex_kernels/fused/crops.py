@@ -125,7 +125,7 @@ def resized_crops(pictures: Sequence[Tensor] | Tensor, boxes: np.ndarray, size: 
         regions = regions.pin_memory().to(pictures[0].device, non_blocking=True)
     views, count = boxes.shape[:2]
     crops = buffer(regions, views, count, size, size, 3, dtype=torch.uint8)
-    block_y, block_x = block(size, 16, least=1), block(size, 32, least=1)
+    block_y, block_x = 16, block(size, 32)
     programs = views * count * triton.cdiv(size, block_y) * triton.cdiv(size, block_x)
     launch(_crop_kernel, programs, regions, crops, size, interpolation == "bicubic", is_usual, block_y, block_x)
     return crops.movedim(-1, 2)

@@ -70,7 +70,7 @@ def _wanted(
     for other in range(T):
         soft = _load_corner(targets, strides, shape, head, other, rows - (N - shape[0]), cols - (W - shape[1]))
         own = tl.where(cols[None, :] == label[:, None], 1.0, soft)
-        if SMOOTHING:
+        if SMOOTHING > 0:
             is_base, is_known = (rows < N - shape[0])[:, None], (cols < W - shape[1])[None, :]
             share = SMOOTHING / tl.where(is_known, W - shape[1], shape[1])
             own = own * (1 - SMOOTHING) + tl.where((is_base == is_known) & (cols < W)[None, :], share, 0.0)
@@ -195,9 +195,9 @@ def _launch(
     top_left = (None, (0,), (0,)) if base is None else (base, (0, *base.stride()), tuple(base.shape[1:]))
     launch(
         kernel, heads * views * cdiv(rows, block_n), novel, novel.stride(), tuple(novel.shape[2:]), *top_left,
-        targets, targets.stride(), tuple(targets.shape[2:]), labels, 0 if labels is None else labels.stride(0), *buffers,
-        1 / temperature, views / (target_views * (views - 1)) if swaps else 1.0, views, target_views, rows, width,
-        swaps, smoothing, block_n, block_w, num_warps=how.warps,
+        targets, targets.stride(), tuple(targets.shape[2:]), labels, 0 if labels is None else labels.stride(0),
+        *buffers, 1 / temperature, views / (target_views * (views - 1)) if swaps else 1.0,
+        views, target_views, rows, width, swaps, smoothing, block_n, block_w, num_warps=how.warps,
     )  # fmt: skip
 
 

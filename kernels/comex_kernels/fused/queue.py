@@ -143,5 +143,5 @@ backward = register("queue_aggregate_backward", _backward, _backward_output)
 
 
 def queue_aggregate(feats: Tensor, keys: Tensor, values: Tensor, packed: Tensor | None, *rest: Any) -> Tensor:
-    queue = pack_queue(keys, values) if packed is None else packed
+    queue = pack_queue(keys, values) if packed is None else packed.expand(*keys.shape[:-1], -1, -1)
     return forward(feats, queue, *rest[:2], values.shape[-1], *rest[2:])[0]
