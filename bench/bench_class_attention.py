@@ -8,24 +8,25 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from bench.measure import DEVICE
-from bench.op_cases import measure_op, unit_rows
+from bench.op_cases import cases, dtypes, measure_op, unit_rows
 from comex_kernels import class_attention
 
 VIEWS = 256
 
 
 def attention(queries: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
-    """In float32, as the op's result is. The heads are the queries of one attention over shared keys."""
+    """In float32, unless autocast lowers it. The heads are the queries of one attention over shared keys."""
     own = tokens[rows].float()[:, None]
     return scaled_dot_product_attention(queries[:, None], own, own, scale=1)[:, 0]
 
 
+@cases(baseline="SDPA")
+@dtypes
 @pytest.mark.parametrize("heads,count,width", [(6, 65, 384), (12, 257, 768)])
-@pytest.mark.parametrize("case", ["SDPA", "torch", "torch, compiled", "Triton"])
-def test_class_attention(benchmark: Any, case: str, heads: int, count: int, width: int) -> None:
+def test_class_attention(benchmark: Any, case: str, dtype: torch.dtype, heads: int, count: int, width: int) -> None:
     tokens = torch.randn(VIEWS, count, width, device=DEVICE).half().repeat(8, 1, 1)
     inputs = [
-        unit_rows(VIEWS, heads, width).requires_grad_(),
+        unit_rows(VIEWS, heads, width).to(dtype).requires_grad_(),
         tokens,
         torch.randperm(len(tokens), device=DEVICE)[:VIEWS],
     ]

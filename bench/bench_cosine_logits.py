@@ -4,20 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, normalize
 
-from bench.op_cases import (
-    BASE_CLASSES,
-    BASE_ROWS,
-    CLUSTERS,
-    HEADS,
-    NOVEL_ROWS,
-    VIEWS,
-    WIDTH,
-    cases,
-    measure_op,
-    scales,
-    shape_name,
-    unit_rows,
-)
+from bench.op_cases import SCALES, VIEWS, cases, cosine_inputs, dtypes, measure_op, scales
 from comex_kernels import cosine_logits
 
 
@@ -28,9 +15,9 @@ def loop(feats: Tensor, prototypes: Tensor) -> Tensor:
     )
 
 
-@scales
 @cases()
-def test_cosine_logits(benchmark: Any, case: str, scale: int) -> None:
-    feats = 3 * unit_rows(HEADS, VIEWS * scale * (BASE_ROWS + NOVEL_ROWS), WIDTH)
-    inputs = [feats.requires_grad_(), unit_rows(HEADS, BASE_CLASSES + CLUSTERS, WIDTH).requires_grad_()]
-    measure_op(benchmark, f"cosine_logits, {shape_name(scale)}", case, cosine_logits, {"official-style": loop}, inputs)
+@dtypes
+@scales
+def test_cosine_logits(benchmark: Any, case: str, dtype: torch.dtype, scale: int) -> None:
+    inputs = cosine_inputs(scale, dtype)
+    measure_op(benchmark, f"cosine_logits, {SCALES[scale]}", case, cosine_logits, {"official-style": loop}, inputs)

@@ -24,7 +24,8 @@ _OPS = (
     "stem_convolution",
     "norm_",
 )
-_OURS = ("torch", "torch, compiled", "Triton")
+_PACKED = "Triton, packed"
+_OURS = ("torch", "torch, compiled", "Triton", _PACKED)
 _TABLES = re.compile(r"(?<=<!-- bench.records -->\n).*(?=<!-- end -->)", re.DOTALL)
 
 
@@ -68,7 +69,8 @@ def _op_row(name: str, cases: list[Case]) -> list[str]:
     speeds = {case["case"]: speed(case) for case in others}
     peers = [f"{peer} {own}" for peer, own in speeds.items() if peer not in _OURS]
     best = min((case for case in cases if case["case"] in _OURS), key=lambda case: case["median"], default=baseline)
-    ours = [speeds.get(case, "") for case in _OURS]
+    *ours, packed = (speeds.get(case, "") for case in _OURS)
+    ours[-1] += packed and f", packed {packed}"
     return [name, f"{1000 * baseline['median']:.3g}", *ours, ", ".join(peers), share_of_limit(best)]
 
 

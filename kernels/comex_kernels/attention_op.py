@@ -1,10 +1,9 @@
 """The op that trains a transformer's last block from stored tokens, and the checks that both backends share."""
 
-import torch
 from torch import Tensor
 
 from comex_kernels import plain
-from comex_kernels.backends import Backend, select, triton_is_interpreted
+from comex_kernels.backends import Backend, require_indices, select, triton_is_interpreted
 
 _WIDEST_BYTES = 1536
 """Of one token. A program keeps a tile of tokens and all its queries in shared memory."""
@@ -19,10 +18,7 @@ def class_attention(queries: Tensor, tokens: Tensor, rows: Tensor, backend: Back
     queries [B, H, D], tokens [N, T, D], rows [B] -> [B, H, D]
     """
     implementation = select(backend, queries=queries, tokens=tokens)
-    if rows.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"rows must be int32 or int64, not {rows.dtype}")
-    if rows.device != queries.device:
-        raise ValueError(f"rows is on {rows.device}, but the other arguments are on {queries.device}")
+    require_indices("rows", rows, queries.device)
     if (queries.ndim, tokens.ndim) != (3, 3) or rows.shape != queries.shape[:1] or queries.shape[2] != tokens.shape[2]:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (queries, tokens, rows))
         raise ValueError(f"queries must be [B, H, D], tokens [N, T, D] and rows [B], not {shapes}")

@@ -59,11 +59,21 @@ def select(backend: Backend, **floats: Tensor | None) -> ModuleType:
     for name, tensor in tensors.items():
         if tensor.dtype not in (*KERNEL_DTYPES, torch.float64):
             raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, not {tensor.dtype}")
-        if tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device}, but the other arguments are on {device}")
+        _require_device(name, tensor, device)
         if tensor.numel() == 0:
             raise ValueError(f"{name} is empty: its shape is {tuple(tensor.shape)}")
     return select_for(backend, device, any(tensor.dtype == torch.float64 for tensor in tensors.values()))
+
+
+def require_indices(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
+    _require_device(name, tensor, device)
+
+
+def _require_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the other arguments are on {device}")
 
 
 def select_for(backend: Backend, device: torch.device, has_float64: bool = False) -> ModuleType:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from comex_kernels import plain
-from comex_kernels.backends import Backend, select
+from comex_kernels.backends import Backend, require_indices, select
 from comex_kernels.plain.heads import packed_widths, widen
 
 
@@ -43,12 +43,9 @@ def sinkhorn(
     logits [..., N, K] -> [..., N, K]
     """
     _require_matrices(logits=logits)
-    if group is not None and logits.shape[-2] == 0:  # The other ranks wait for its sums.
-        masked_row = logits.new_full((*logits.shape[:-2], 1, logits.shape[-1]), -torch.inf)
-        plan, scales = sinkhorn(
-            masked_row, epsilon, iters, prior=prior, start=start, return_scales=True, group=group, backend=backend
-        )
-        return (plan[..., :0, :], scales) if return_scales else plan[..., :0, :]
+    has_no_rows = group is not None and logits.shape[-2] == 0
+    if has_no_rows:  # The other ranks wait for its sums.
+        logits = logits.new_full((*logits.shape[:-2], 1, logits.shape[-1]), -torch.inf)
     implementation = select(backend, logits=logits, prior=prior, start=start)
     if isinstance(epsilon, Tensor):
         if epsilon.numel() != 1:
@@ -66,6 +63,7 @@ def sinkhorn(
     columns = dict(zip(columns, broadcast, strict=True))
     arguments = logits, columns.get("prior"), columns.get("start"), float(epsilon), iters, return_scales
     plan, scales = implementation.sinkhorn(*arguments, group=group)
+    plan = plan[..., :0, :] if has_no_rows else plan
     return (plan, (scales - scales.amax(-1, keepdim=True)).squeeze(-2)) if return_scales else plan
 
 
@@ -183,10 +181,8 @@ def swapped_cross_entropy(
     _require_positive(temperature=temperature)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must lie between 0 and 1, not {label_smoothing}")
-    if labels is not None and labels.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"labels must be int32 or int64, not {labels.dtype}")
-    if labels is not None and labels.device != targets.device:
-        raise ValueError(f"labels is on {labels.device}, but the other arguments are on {targets.device}")
+    if labels is not None:
+        require_indices("labels", labels, targets.device)
     if not _is_expert_layout(base_logits, novel_logits, labels, targets, num_base_classes):
         shapes = _shapes(base_logits=base_logits, novel_logits=novel_logits, labels=labels, targets=targets)
         raise ValueError(

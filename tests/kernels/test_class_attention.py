@@ -6,11 +6,6 @@ from comex_kernels import class_attention
 from kernel_cases import DTYPES, LAYOUTS, assert_close, assert_same_with_gradients, laid_out, pick, sizes
 
 
-@pytest.fixture
-def backend(each_candidate):
-    return each_candidate
-
-
 def attention64(queries, tokens, rows):
     own = tokens.double()[rows]
     return (queries.double() @ own.mT).softmax(-1) @ own

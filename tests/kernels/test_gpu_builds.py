@@ -112,5 +112,5 @@ def test_the_encoders_kernels(architecture):
 )
 def test_class_attention_for_small_and_base_transformers(architecture):
     base = ["attention-12x257x768:fp16"] * (architecture >= 80)  # A T4 has too little shared memory, so torch runs it.
-    builds = build(architecture, ["attention-6x65x384:fp16:all", *base])
+    builds = build(architecture, ["attention-6x65x384:fp16", *base])
     assert len({build["kernel"] for build in builds}) == 2

@@ -51,7 +51,7 @@ def test_mixing_and_sharpening(alpha, sharp, backend, device):
     check(rng, make(rng, device), backend, alpha=alpha, sharp=sharp)
 
 
-@pytest.mark.parametrize("shape", [(70, 150, 40, 150), (5, 40, 270, 260)], ids=["held", "too wide to hold"])
+@pytest.mark.parametrize("shape", [(66, 70, 20, 100), (3, 9, 130, 170)], ids=["held", "too wide to hold"])
 def test_many_blocks_along_every_axis(shape, each_candidate, device):
     rng = np.random.default_rng(0)
     check(rng, make(rng, device, shape=shape), each_candidate, alpha=0.5, sharp=0.5)

@@ -1,5 +1,6 @@
 """The Triton backend, with the same functions as `comex_kernels.plain`."""
 
+# ruff: noqa: F401
 from comex_kernels.fused.attention import class_attention
 from comex_kernels.fused.colour import colour_views
 from comex_kernels.fused.cosine import cosine_logits
@@ -11,19 +12,3 @@ from comex_kernels.fused.norm_pool import norm_relu_pool
 from comex_kernels.fused.queue import pack_queue, queue_aggregate
 from comex_kernels.fused.sinkhorn_knopp import sinkhorn
 from comex_kernels.fused.stem import stem_convolution
-
-__all__ = [
-    "INTERPRETED",
-    "class_attention",
-    "colour_views",
-    "cosine_logits",
-    "norm_add_relu",
-    "norm_relu",
-    "norm_relu_pool",
-    "pack_queue",
-    "queue_aggregate",
-    "resized_crops",
-    "sinkhorn",
-    "stem_convolution",
-    "swapped_cross_entropy",
-]

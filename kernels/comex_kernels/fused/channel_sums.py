@@ -4,7 +4,7 @@ A channels-last activation is a matrix of M pixels by C channels. About 800 prog
 and a second launch adds their parts in a fixed order, so results are deterministic.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from comex_kernels.fused import tiles
-from comex_kernels.fused.launch import block, buffer, launch
+from comex_kernels.fused.launch import block, buffer, cdiv, launch
 
 # The rows of `statistics` [4, C]. The normalised value is `x * scale + shift`.
 MEAN, VARIANCE, SCALE, SHIFT = (tl.constexpr(row) for row in range(4))
@@ -169,24 +169,24 @@ class Tiling(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return triton.cdiv(self.channels, self.block_c)
+        return cdiv(self.channels, self.block_c)
 
     @property
     def tiles(self) -> int:
-        return triton.cdiv(self.pixels, self.block_m) * self.columns
+        return cdiv(self.pixels, self.block_m) * self.columns
 
     @property
     def run(self) -> int:
         """The rows that one program of a reduction sums."""
-        return triton.cdiv(self.tiles, _PROGRAMS) * self.block_m
+        return cdiv(self.tiles, _PROGRAMS) * self.block_m
 
     @property
     def parts(self) -> int:
-        return triton.cdiv(self.pixels, self.run)
+        return cdiv(self.pixels, self.run)
 
 
-def channels_last(activation: Tensor) -> Tensor:
-    return activation.contiguous(memory_format=torch.channels_last)
+def channels_last(activation: Tensor | None) -> Any:
+    return None if activation is None else activation.contiguous(memory_format=torch.channels_last)
 
 
 def activation_buffer(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -195,25 +195,25 @@ def activation_buffer(like: Tensor, *shape: int, dtype: torch.dtype | None = Non
     return buffer(like, count, height, width, channels, dtype=dtype or like.dtype).permute(0, 3, 1, 2)
 
 
-def gradient_buffers(x: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+def gradient_buffers(x: Tensor, *_: object) -> list[Tensor]:
     """For x, the weight and the bias."""
-    return activation_buffer(x), buffer(x, x.shape[1]), buffer(x, x.shape[1])
+    return [activation_buffer(x), buffer(x, x.shape[1]), buffer(x, x.shape[1])]
 
 
 def fill_statistics(statistics: Tensor, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> None:
     plan = Tiling.of(x, 2048)
     parts, sizes = buffer(x, 2, plan.parts, plan.channels), (plan.pixels, plan.channels, plan.parts)
     launch(_moments_kernel, plan.parts * plan.columns, x, parts, *sizes, plan.run, plan.block_m, plan.block_c)
-    programs = triton.cdiv(plan.channels, _FINAL_CHANNELS.value)
+    programs = cdiv(plan.channels, _FINAL_CHANNELS.value)
     origin, weight, bias = x[0, :, 0, 0], weight.contiguous(), bias.contiguous()
     launch(_statistics_kernel, programs, origin, parts, weight, bias, statistics, epsilon, *sizes)
 
 
 def sum_gradient(
-    grads: tuple[Tensor, Tensor | None], x: Tensor, out: Tensor | None, statistics: Tensor, epsilon: float, pixels: int,
-    *, gated_grad: Tensor | None, weight_grad: Tensor, bias_grad: Tensor,
+    grad: Tensor, other_grad: Tensor | None, x: Tensor, out: Tensor | None, statistics: Tensor,
+    gated_grad: Tensor | None, parameter_grads: list[Tensor], epsilon: float, pixels: int,
 ) -> Tensor:  # fmt: skip
-    """Fill the three gradients given by name, and return `slopes`.
+    """Fill `gated_grad` and the gradients of the weight and the bias, and return `slopes`.
 
     The ReLU was open where `out` is positive, or without it, where x normalises to a positive value. The statistics
     were taken over `pixels`, which is more than x has after pooling.
@@ -221,23 +221,11 @@ def sum_gradient(
     plan = Tiling.of(x, 1024)
     parts, slopes = buffer(x, 2, plan.parts, plan.channels), buffer(x, 2, plan.channels)
     launch(
-        _grad_sums_kernel, plan.parts * plan.columns, *grads, x, out, statistics, gated_grad, parts,
+        _grad_sums_kernel, plan.parts * plan.columns, grad, other_grad, x, out, statistics, gated_grad, parts,
         plan.pixels, plan.channels, plan.parts, plan.run, plan.block_m, plan.block_c,
     )  # fmt: skip
-    programs = triton.cdiv(plan.channels, _FINAL_CHANNELS.value)
-    launch(
-        _slopes_kernel,
-        programs,
-        parts,
-        statistics,
-        weight_grad,
-        bias_grad,
-        slopes,
-        epsilon,
-        pixels,
-        plan.channels,
-        plan.parts,
-    )
+    programs, sizes = cdiv(plan.channels, _FINAL_CHANNELS.value), (pixels, plan.channels, plan.parts)
+    launch(_slopes_kernel, programs, parts, statistics, *parameter_grads, slopes, epsilon, *sizes)
     return slopes
 
 

@@ -5,6 +5,7 @@ branches around the operations that its view did not draw. Pixels are floats fro
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from comex_kernels import colour_rows
 from comex_kernels.fused import colour_steps as steps
-from comex_kernels.fused.launch import STREAMING_REGISTERS, block, buffer, launch
+from comex_kernels.fused.launch import block, buffer, launch
 
 COLUMNS = tl.constexpr(colour_rows.COLUMNS)
 JITTER = tl.constexpr(colour_rows.JITTER)
@@ -23,6 +24,8 @@ GREY = tl.constexpr(colour_rows.GREY)
 SOLARISE = tl.constexpr(colour_rows.SOLARISE)
 EQUALISE = tl.constexpr(colour_rows.EQUALISE)
 BLUR = tl.constexpr(colour_rows.BLUR)
+# The kernel waits for memory, and twice as many threads fit on a multiprocessor as with 128.
+_REGISTERS = 64
 
 
 @triton.jit
@@ -34,41 +37,37 @@ def _pixels(start: int, BLOCK: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _read(crop: tl.tensor, pixels: tl.tensor, STEP: tl.constexpr, PLANE: tl.constexpr, AREA: tl.constexpr) -> tl.tuple:
     """`STEP` is from one pixel to the next, and `PLANE` from one channel to the next."""
-    pointers, inside = crop + STEP * pixels, pixels < AREA
-    red = tl.load(pointers, mask=inside, other=0)
-    green = tl.load(pointers + PLANE, mask=inside, other=0)
-    blue = tl.load(pointers + 2 * PLANE, mask=inside, other=0)
-    return steps.as_float(red), steps.as_float(green), steps.as_float(blue)
+    pointers = crop + STEP * pixels
+    return [steps.as_float(tl.load(pointers + channel * PLANE, mask=pixels < AREA, other=0)) for channel in (0, 1, 2)]
 
 
 @triton.jit
 def _finish(
-    red: tl.tensor, green: tl.tensor, blue: tl.tensor, view: tl.tensor, pixels: tl.tensor,
-    grain: tl.tensor, out: tl.tensor, mean: tl.tuple, gain: tl.tuple, AREA: tl.constexpr,
+    rgb: tl.tuple, view: tl.tensor, pixels: tl.tensor, grain: tl.tensor, out: tl.tensor, mean: tl.tuple, gain: tl.tuple,
+    AREA: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add the grain, normalise, and store channels last in the type of `out`."""
     pointers, inside, noise = out + view * (3 * AREA) + 3 * pixels, pixels < AREA, 0.0
     if grain is not None:
         noise = tl.load(grain + view * AREA + pixels, mask=inside, other=0.0).to(tl.float32)
-    tl.store(pointers, red * (gain[0] / 255) + (noise - mean[0]) * gain[0], mask=inside)
-    tl.store(pointers + 1, green * (gain[1] / 255) + (noise - mean[1]) * gain[1], mask=inside)
-    tl.store(pointers + 2, blue * (gain[2] / 255) + (noise - mean[2]) * gain[2], mask=inside)
+    for channel in tl.static_range(3):
+        value = rgb[channel] * (gain[channel] / 255) + (noise - mean[channel]) * gain[channel]
+        tl.store(pointers + channel, value, mask=inside)
 
 
 @triton.jit
 def _colour_kernel(
     crops: tl.tensor, colours: tl.tensor, grain: tl.tensor,
     planes: tl.tensor, half_blurred: tl.tensor, out: tl.tensor, mean: tl.tuple, gain: tl.tuple,
-    H: tl.constexpr, W: tl.constexpr, MAY_JITTER: tl.constexpr, MAY_GREY: tl.constexpr, MAY_SOLARISE: tl.constexpr,
-    MAY_EQUALISE: tl.constexpr, MAY_BLUR: tl.constexpr, BLOCK: tl.constexpr,
+    H: tl.constexpr, W: tl.constexpr, ALLOWED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     view = tl.program_id(0).to(tl.int64)
     crop, row = crops + view * (3 * H * W), colours + view * COLUMNS
-    jitters = steps.number(row, JITTER, MAY_JITTER) > 0
-    greys = steps.number(row, GREY, MAY_GREY) > 0
-    solarised_share = steps.number(row, SOLARISE, MAY_SOLARISE)
-    equalises = steps.number(row, EQUALISE, MAY_EQUALISE) > 0
-    sigma = steps.number(row, BLUR, MAY_BLUR)
+    jitters = steps.number(row, JITTER, ALLOWED[0]) > 0
+    greys = steps.number(row, GREY, ALLOWED[1]) > 0
+    solarised_share = steps.number(row, SOLARISE, ALLOWED[2])
+    equalises = steps.number(row, EQUALISE, ALLOWED[3]) > 0
+    sigma = steps.number(row, BLUR, ALLOWED[4])
     # These two look beyond one pixel, so their views pass through `planes`.
     is_staged = equalises | (sigma > 0)
 
@@ -76,55 +75,48 @@ def _colour_kernel(
     if jitters:
         for start in range(0, H * W, BLOCK):
             pixels = _pixels(start, BLOCK)
-            red, green, blue = _read(crop, pixels, 3, 1, H * W)
-            red, green, blue = steps.run_chain(red, green, blue, row + CHAIN_BEFORE_CONTRAST, 0.0)
-            greys_sum += tl.where(pixels < H * W, steps.grey(red, green, blue), 0.0)
+            rgb = _read(crop, pixels, 3, 1, H * W)
+            rgb = steps.run_chain(rgb, row + CHAIN_BEFORE_CONTRAST, 0.0)
+            greys_sum += tl.where(pixels < H * W, steps.grey(rgb), 0.0)
     mean_grey = tl.sum(greys_sum) / (H * W)
 
     for start in range(0, H * W, BLOCK):
         pixels = _pixels(start, BLOCK)
-        red, green, blue = _read(crop, pixels, 3, 1, H * W)
+        rgb = _read(crop, pixels, 3, 1, H * W)
         if jitters:
-            red, green, blue = steps.run_chain(red, green, blue, row + WHOLE_CHAIN, mean_grey)
-            red, green, blue = steps.nearest(255 * red), steps.nearest(255 * green), steps.nearest(255 * blue)
+            rgb = [steps.nearest(255 * share) for share in steps.run_chain(rgb, row + WHOLE_CHAIN, mean_grey)]
         if greys:
-            red = steps.nearest(steps.grey(red, green, blue))
-            green, blue = red, red
+            level = steps.nearest(steps.grey(rgb))
+            rgb = level, level, level
         if solarised_share > 0:
-            red = steps.solarise(red, solarised_share)
-            green = steps.solarise(green, solarised_share)
-            blue = steps.solarise(blue, solarised_share)
+            rgb = [steps.solarise(own, solarised_share) for own in rgb]
         if not is_staged:
-            _finish(red, green, blue, view, pixels, grain, out, mean, gain, H * W)
+            _finish(rgb, view, pixels, grain, out, mean, gain, H * W)
         elif planes is not None:
             staged = planes + view * (3 * H * W) + pixels
-            tl.store(staged, steps.as_integer(red).to(tl.uint8), mask=pixels < H * W)
-            tl.store(staged + H * W, steps.as_integer(green).to(tl.uint8), mask=pixels < H * W)
-            tl.store(staged + 2 * H * W, steps.as_integer(blue).to(tl.uint8), mask=pixels < H * W)
+            for channel in tl.static_range(3):
+                tl.store(staged + channel * H * W, steps.as_integer(rgb[channel]).to(tl.uint8), mask=pixels < H * W)
 
     if planes is not None:  # noqa: SIM102 (the outer test is made at compile time)
         if is_staged:
             own = planes + view * (3 * H * W)
             tl.debug_barrier()
-            if MAY_EQUALISE and equalises:
+            if ALLOWED[3] and equalises:
                 for channel in range(3):
                     steps.equalise(own + channel * (H * W), H * W, BLOCK)
-            if MAY_BLUR and sigma > 0:
+            if ALLOWED[4] and sigma > 0:
                 spare = half_blurred + view * (3 * H * W)
                 steps.blur(own, spare, sigma, H, W, True)
                 steps.blur(spare, own, sigma, H, W, False)
             for start in range(0, H * W, BLOCK):
                 pixels = _pixels(start, BLOCK)
-                red, green, blue = _read(own, pixels, 1, H * W, H * W)
-                _finish(red, green, blue, view, pixels, grain, out, mean, gain, H * W)
+                rgb = _read(own, pixels, 1, H * W, H * W)
+                _finish(rgb, view, pixels, grain, out, mean, gain, H * W)
 
 
-def _output(
-    crops: Tensor, colours: Tensor, grain: Tensor | None, mean: Sequence[float], std: Sequence[float],
-    allowed: Sequence[bool], dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
+def _output(crops: Tensor, *rest: Any) -> Tensor:
     count, _, height, width = crops.shape
-    return buffer(crops, count, height, width, 3, dtype=dtype).permute(0, 3, 1, 2)
+    return buffer(crops, count, height, width, 3, dtype=rest[-1]).permute(0, 3, 1, 2)
 
 
 @torch.library.custom_op("comex::colour_views", mutates_args=())
@@ -133,7 +125,7 @@ def forward(
     allowed: Sequence[bool], dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     """`allowed` says which of the five operations may be drawn, in the order of `Shares`."""
-    out = _output(crops, colours, grain, mean, std, allowed, dtype)
+    out = _output(crops, dtype)
     count, _, height, width = crops.shape
     *_, may_equalise, may_blur = allowed
     planes = buffer(crops, *crops.shape, dtype=torch.uint8) if may_equalise or may_blur else None
@@ -141,8 +133,8 @@ def forward(
     launch(
         _colour_kernel, count, crops.permute(0, 2, 3, 1).contiguous(), colours.contiguous(),
         None if grain is None else grain.contiguous(), planes, half_blurred, out,
-        tuple(mean), tuple(1 / spread for spread in std), height, width, *allowed,
-        BLOCK=block(height * width, 1024, least=256), num_warps=8, maxnreg=STREAMING_REGISTERS,
+        tuple(mean), tuple(1 / spread for spread in std), height, width, tuple(allowed),
+        BLOCK=block(height * width, 1024, least=256), num_warps=8, maxnreg=_REGISTERS,
     )  # fmt: skip
     return out
 
@@ -150,13 +142,6 @@ def forward(
 forward.register_fake(_output)
 
 
-def colour_views(
-    crops: Tensor,
-    colours: Tensor,
-    grain: Tensor | None,
-    mean: Sequence[float],
-    std: Sequence[float],
-    shares: colour_rows.Shares,
-    dtype: torch.dtype,
-) -> Tensor:
-    return forward(crops, colours, grain, mean, std, [share > 0 for share in shares], dtype)
+def colour_views(*args: Any) -> Tensor:
+    *inputs, shares, dtype = args
+    return forward(*inputs, [share > 0 for share in shares], dtype)

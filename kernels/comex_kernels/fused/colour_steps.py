@@ -41,8 +41,8 @@ def as_integer(level: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def grey(red: tl.tensor, green: tl.tensor, blue: tl.tensor) -> tl.tensor:
-    return 0.299 * red + 0.587 * green + 0.114 * blue
+def grey(rgb: tl.tuple) -> tl.tensor:
+    return 0.299 * rgb[0] + 0.587 * rgb[1] + 0.114 * rgb[2]
 
 
 @triton.jit
@@ -70,25 +70,23 @@ def _shift_hue(red: tl.tensor, green: tl.tensor, blue: tl.tensor, turn: tl.tenso
     rise = tl.where(top == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     rise = tl.where(top == red, green - blue, rise)
     hue = rise / tl.maximum(chroma, 1e-12) + 6 * turn  # In sixths of the circle.
-    return top - chroma * _falloff(hue), top - chroma * _falloff(hue - 2), top - chroma * _falloff(hue - 4)
+    return [top - chroma * _falloff(hue - primary) for primary in (0, 2, 4)]
 
 
 @triton.jit
-def run_chain(red: tl.tensor, green: tl.tensor, blue: tl.tensor, chain: tl.tensor, mean_grey: tl.tensor) -> tl.tuple:
+def run_chain(rgb: tl.tuple, chain: tl.tensor, mean_grey: tl.tensor) -> tl.tuple:
     """From levels to shares of white, as `mean_grey` is. The whole program skips the steps that change nothing."""
-    red, green, blue = red * (1 / 255), green * (1 / 255), blue * (1 / 255)
+    rgb = [level * (1 / 255) for level in rgb]
     for slot in tl.static_range(BLENDS):
         if slot == BLENDS // 2:
             turn = tl.load(chain + 3 * BLENDS)
             if turn != 0:
-                red, green, blue = _shift_hue(red, green, blue, turn)
+                rgb = _shift_hue(*rgb, turn)
         own = tl.load(chain + 3 * slot)
         if own != 1:
-            offset = tl.load(chain + 3 * slot + 1) * grey(red, green, blue) + tl.load(chain + 3 * slot + 2) * mean_grey
-            red = _clamp(own * red + offset)
-            green = _clamp(own * green + offset)
-            blue = _clamp(own * blue + offset)
-    return red, green, blue
+            offset = tl.load(chain + 3 * slot + 1) * grey(rgb) + tl.load(chain + 3 * slot + 2) * mean_grey
+            rgb = [_clamp(own * share + offset) for share in rgb]
+    return rgb
 
 
 @triton.jit

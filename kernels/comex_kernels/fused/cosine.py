@@ -3,7 +3,7 @@
 Every product has tiles of `TALL` rows and `WIDE` columns, and each turn of a loop sums `DEEP` terms.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,7 +12,7 @@ from torch import Tensor
 from comex_kernels import plain
 from comex_kernels.fused import tiles
 from comex_kernels.fused.custom_ops import register, register_differentiable
-from comex_kernels.fused.launch import block, buffer, cdiv, chunk, launch, matrices, splits, summed, tile_height
+from comex_kernels.fused.launch import block, buffer, cdiv, chunk, launch, matrices, summed, tile_height
 from comex_kernels.fused.tile_table import choose
 
 NORM_FLOOR = tl.constexpr(plain.NORM_FLOOR)
@@ -25,7 +25,7 @@ _ENOUGH_PROGRAMS = 1056
 def _forward_kernel(
     feats: tl.tensor, FEAT_STRIDES: tl.constexpr, prototypes: tl.tensor, PROTOTYPE_STRIDES: tl.constexpr,
     logits: tl.tensor, norms: tl.tensor, N: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
-    SPLITS: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr, DEEP: tl.constexpr,
+    TALL: tl.constexpr, WIDE: tl.constexpr, DEEP: tl.constexpr,
 ) -> None:  # fmt: skip
     head, tile = tiles.split(tl.program_id(0), tl.cdiv(N, TALL) * tl.cdiv(C, WIDE))
     rows, classes = tiles.place(tile, C, TALL, WIDE)
@@ -36,7 +36,7 @@ def _forward_kernel(
         dims = tiles.span(start, DEEP)
         x = tiles.load(feats, FEAT_STRIDES, head, rows, dims, N, D)
         w = tiles.load(prototypes, PROTOTYPE_STRIDES, head, classes, dims, C, D)
-        products = tiles.dot(x, tl.trans(w), products, SPLITS)
+        products = tiles.dot(x, tl.trans(w), products)
         squares += x.to(tl.float32) * x.to(tl.float32)
 
     norm = tl.maximum(tl.sqrt(tl.sum(squares, 1)), NORM_FLOOR)
@@ -53,7 +53,7 @@ def _backward_kernel(
     prototypes: tl.tensor, PROTOTYPE_STRIDES: tl.constexpr, logits: tl.tensor, norms: tl.tensor,
     feats_parts: tl.tensor, prototypes_parts: tl.tensor, feats_programs: int,
     N: tl.constexpr, C: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, CLASSES: tl.constexpr,
-    SPLITS: tl.constexpr, TALL: tl.constexpr, WIDE: tl.constexpr, DEEP: tl.constexpr,
+    TALL: tl.constexpr, WIDE: tl.constexpr, DEEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Both gradients in one launch, in parts of `CLASSES` and of `ROWS` terms, so that no program has a long loop."""
     total = tl.zeros([TALL, WIDE], tl.float32)
@@ -65,7 +65,7 @@ def _backward_kernel(
         for start in range(0, CLASSES, DEEP):
             terms = tiles.span(own_part * CLASSES + start, DEEP)
             g = tiles.load(grad, GRAD_STRIDES, head, rows, terms, N, C)
-            total = tiles.dot(g, tiles.load(prototypes, PROTOTYPE_STRIDES, head, terms, dims, C, D), total, SPLITS)
+            total = tiles.dot(g, tiles.load(prototypes, PROTOTYPE_STRIDES, head, terms, dims, C, D), total)
             along += g * tiles.load_dense(logits, head, rows, terms, N, C)
         norm = tl.load(norms + head * N + rows, mask=rows < N, other=1.0)
         radial = tl.where(norm > NORM_FLOOR, tl.sum(along, 1) / norm, 0.0)  # A clamped norm is a constant.
@@ -84,7 +84,7 @@ def _backward_kernel(
                 g *= inverse[:, None]
             else:
                 x *= inverse[:, None]
-            total = tiles.dot(tl.trans(g), x, total, SPLITS)
+            total = tiles.dot(tl.trans(g), x, total)
         tiles.store(prototypes_parts, part, classes, dims, C, D, total)
 
 
@@ -114,7 +114,7 @@ def _forward(feats: Tensor, prototypes: Tensor) -> tuple[Tensor, Tensor]:
     wide = block(c, how.wide)
     launch(
         _forward_kernel, heads * cdiv(n, how.tall) * cdiv(c, wide), *matrices(feats), *matrices(prototypes),
-        logits, norms, n, c, d, splits(feats), how.tall, wide, how.deep,
+        logits, norms, n, c, d, how.tall, wide, how.deep,
     )  # fmt: skip
     return logits, norms
 
@@ -139,23 +139,13 @@ def _backward(grad: Tensor, feats: Tensor, prototypes: Tensor, logits: Tensor, n
     launch(
         _backward_kernel, feats_programs + prototypes_programs, *matrices(grad), *matrices(feats),
         *matrices(prototypes), logits, norms, feats_parts, prototypes_parts, feats_programs, n, c, d, rows, classes,
-        splits(feats), how.tall, how.wide, how.deep,
+        how.tall, how.wide, how.deep,
     )  # fmt: skip
     return summed(feats_parts, feats), summed(prototypes_parts, prototypes)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, *output)
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor, Tensor]:
-    return backward(grad, *ctx.saved_tensors)
-
-
-forward = register_differentiable("cosine_logits", _forward, _forward_outputs, _save, _differentiate)
 backward = register("cosine_logits_backward", _backward, _backward_outputs)
+forward = register_differentiable("cosine_logits", _forward, _forward_outputs, backward)
 
 
 def cosine_logits(feats: Tensor, prototypes: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from comex_kernels.fused import tiles
-from comex_kernels.fused.launch import block, buffer, launch
+from comex_kernels.fused.launch import block, buffer, cdiv, launch
 
 # A row's taps are taken four at a time, with whole numbers as weights. Converting each byte would take a slow unit.
 _AT_ONCE = tl.constexpr(4)
@@ -52,11 +52,6 @@ def _along_row(pixels: tl.tensor, stride: int, weights: tl.tuple, IS_INSIDE: tl.
 
 
 @triton.jit
-def _to_level(level: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(level + 0.5, 0.0), 255.0).to(tl.uint8)
-
-
-@triton.jit
 def _crop_kernel(
     regions: tl.tensor, crops: tl.tensor,
     SIZE: tl.constexpr, CUBIC: tl.constexpr, IS_USUAL: tl.constexpr, BLOCK_Y: tl.constexpr, BLOCK_X: tl.constexpr,
@@ -77,8 +72,8 @@ def _crop_kernel(
         tl.where(signed_width < 0, SIZE - 1 - columns, columns), width, SIZE, CUBIC
     )
 
-    red = tl.zeros([BLOCK_Y, BLOCK_X], tl.float32)
-    green, blue, total = red, red, red
+    total = tl.zeros([BLOCK_Y, BLOCK_X], tl.float32)
+    rgb = total, total, total
     while x_taps > 0:
         first, weights = tl.maximum(tl.minimum(x, width - _AT_ONCE), 0), ()  # At the edge, the four move inwards.
         for tap in tl.static_range(_AT_ONCE):
@@ -89,17 +84,15 @@ def _crop_kernel(
         while y_tap < y_taps:
             y_weight = _weight(y_first + y_tap, y_centre, y_steepness, height, CUBIC)
             pixels = corner + first.to(tl.int64) * x_stride + tl.minimum(y_first + y_tap, height - 1) * y_stride
-            red += y_weight * _along_row(pixels, x_stride, weights, IS_USUAL)
-            green += y_weight * _along_row(pixels + channel_stride, x_stride, weights, IS_USUAL)
-            blue += y_weight * _along_row(pixels + 2 * channel_stride, x_stride, weights, IS_USUAL)
+            row = [_along_row(pixels + channel * channel_stride, x_stride, weights, IS_USUAL) for channel in (0, 1, 2)]
+            rgb = [rgb[channel] + y_weight * row[channel] for channel in (0, 1, 2)]
             total += y_weight * row_weight
             y_tap += 1
         x, x_taps = x + _AT_ONCE, x_taps - _AT_ONCE
 
     out, inside, share = crops + ((crop * SIZE + ys) * SIZE + xs) * 3, (ys < SIZE) & (xs < SIZE), 1 / total
-    tl.store(out, _to_level(red * share), mask=inside)
-    tl.store(out + 1, _to_level(green * share), mask=inside)
-    tl.store(out + 2, _to_level(blue * share), mask=inside)
+    for channel in tl.static_range(3):
+        tl.store(out + channel, tl.minimum(tl.maximum(rgb[channel] * share + 0.5, 0.0), 255.0).to(tl.uint8), inside)
 
 
 def _regions(pictures: Sequence[Tensor] | Tensor, boxes: np.ndarray) -> np.ndarray:
@@ -126,6 +119,6 @@ def resized_crops(pictures: Sequence[Tensor] | Tensor, boxes: np.ndarray, size: 
     views, count = boxes.shape[:2]
     crops = buffer(regions, views, count, size, size, 3, dtype=torch.uint8)
     block_y, block_x = 16, block(size, 32)
-    programs = views * count * triton.cdiv(size, block_y) * triton.cdiv(size, block_x)
+    programs = views * count * cdiv(size, block_y) * cdiv(size, block_x)
     launch(_crop_kernel, programs, regions, crops, size, interpolation == "bicubic", is_usual, block_y, block_x)
     return crops.movedim(-1, 2)

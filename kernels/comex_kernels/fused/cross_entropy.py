@@ -2,6 +2,8 @@
 
 `comex_kernels.swapped_cross_entropy` describes the table that they are corners of. A program takes a block of its
 rows, for one head and one view, and neither the table nor the dense targets are ever stored.
+
+The `corners` are those of the novel logits, the targets and any base logits: strides, top, left, height and width.
 """
 
 from typing import Any, NamedTuple
@@ -17,62 +19,63 @@ from comex_kernels.fused.tile_table import choose
 
 
 @triton.jit
-def _inside(rows: tl.tensor, cols: tl.tensor, shape: tl.tuple) -> tl.tensor:
-    return ((rows >= 0) & (rows < shape[0]))[:, None] & ((cols >= 0) & (cols < shape[1]))[None, :]
+def _within(corner: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tuple:
+    """The table's rows and columns as a corner's own, and which cells lie inside it."""
+    _, top, left, height, width = corner
+    rows, cols = rows[:, None] - top, cols[None, :] - left
+    return rows, cols, (rows >= 0) & (rows < height) & (cols >= 0) & (cols < width)
 
 
 @triton.jit
-def _load_corner(
-    tensor: tl.tensor, strides: tl.tuple, shape: tl.tuple, head: int, view: int, rows: tl.tensor, cols: tl.tensor
-) -> tl.tensor:
+def _load(tensor: tl.tensor, corner: tl.tuple, head: int, view: int, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     """A tile of one head's and view's matrix, with zeros on all sides of it."""
-    pointers = tensor + head * strides[0] + view * strides[1] + rows[:, None] * strides[2] + cols[None, :] * strides[3]
-    return tl.load(pointers, mask=_inside(rows, cols, shape), other=0.0).to(tl.float32)
+    rows, cols, inside = _within(corner, rows, cols)
+    strides = corner[0]
+    pointers = tensor + head * strides[0] + view * strides[1] + rows * strides[2] + cols * strides[3]
+    return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _store_corner(
-    tensor: tl.tensor, shape: tl.tuple, index: int, rows: tl.tensor, cols: tl.tensor, tile: tl.tensor
-) -> None:
-    pointers = tensor + (index * shape[0] + rows[:, None]) * shape[1] + cols[None, :]
-    tl.store(pointers, tile, mask=_inside(rows, cols, shape))
+def _store(tensor: tl.tensor, corner: tl.tuple, index: int, rows: tl.tensor, cols: tl.tensor, tile: tl.tensor) -> None:
+    rows, cols, inside = _within(corner, rows, cols)
+    tl.store(tensor + (index * corner[3] + rows) * corner[4] + cols, tile, mask=inside)
 
 
 @triton.jit
 def _logits(
-    base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,
-    novel: tl.tensor, novel_strides: tl.tuple, novel_shape: tl.tuple,
-    head: int, view: int, rows: tl.tensor, cols: tl.tensor, N: tl.constexpr, W: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    novel_rows, novel_cols = rows - (N - novel_shape[0]), cols - (W - novel_shape[1])
-    tile = _load_corner(novel, novel_strides, novel_shape, head, view, novel_rows, novel_cols)
+    novel: tl.tensor, base: tl.tensor, corners: tl.tuple, head: int, view: int, rows: tl.tensor, cols: tl.tensor
+) -> tl.tensor:
+    tile = _load(novel, corners[0], head, view, rows, cols)
     if base is not None:
-        tile += _load_corner(base, base_strides, base_shape, head, view, rows, cols)
+        tile += _load(base, corners[2], head, view, rows, cols)
     return tile
 
 
 @triton.jit
-def _label(labels: tl.tensor, stride: int, rows: tl.tensor, base_rows: int) -> tl.tensor:
-    """-1 in a novel row."""
-    label = tl.full(rows.shape, -1, tl.int32)
+def _place(
+    labels: tl.tensor, stride: int, base_rows: int, V: tl.constexpr, N: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """This program's table, that table's head and view, its rows, and their labels, which are -1 in a novel row."""
+    table, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
+    rows, label = tiles.span(row_block * BLOCK_N, BLOCK_N), tl.full([BLOCK_N], -1, tl.int32)
     if labels is not None:
         label = tl.load(labels + rows * stride, mask=rows < base_rows, other=-1)
-    return label
+    return table, table // V, table % V, rows, label
 
 
 @triton.jit
 def _wanted(
-    label: tl.tensor, targets: tl.tensor, strides: tl.tuple, shape: tl.tuple, head: int, view: int, rows: tl.tensor,
-    cols: tl.tensor, N: tl.constexpr, W: tl.constexpr, T: tl.constexpr, SWAPS: tl.constexpr, SMOOTHING: tl.constexpr,
+    label: tl.tensor, targets: tl.tensor, corner: tl.tuple, head: int, view: int, rows: tl.tensor, cols: tl.tensor,
+    W: tl.constexpr, T: tl.constexpr, SWAPS: tl.constexpr, SMOOTHING: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A tile of the dense targets, summed over those that `view` predicts."""
     total = tl.zeros([rows.shape[0], cols.shape[0]], tl.float32)
     for other in range(T):
-        soft = _load_corner(targets, strides, shape, head, other, rows - (N - shape[0]), cols - (W - shape[1]))
+        soft = _load(targets, corner, head, other, rows, cols)
         own = tl.where(cols[None, :] == label[:, None], 1.0, soft)
         if SMOOTHING > 0:
-            is_base, is_known = (rows < N - shape[0])[:, None], (cols < W - shape[1])[None, :]
-            share = SMOOTHING / tl.where(is_known, W - shape[1], shape[1])
+            is_base, is_known = (rows < corner[1])[:, None], (cols < corner[2])[None, :]
+            share = SMOOTHING / tl.where(is_known, corner[2], corner[4])
             own = own * (1 - SMOOTHING) + tl.where((is_base == is_known) & (cols < W)[None, :], share, 0.0)
         total += tl.where(other != view, own, 0.0) if SWAPS else own
     return total
@@ -80,18 +83,13 @@ def _wanted(
 
 @triton.jit
 def _forward_kernel(
-    novel: tl.tensor, novel_strides: tl.tuple, novel_shape: tl.tuple,
-    base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,
-    targets: tl.tensor, target_strides: tl.tuple, target_shape: tl.tuple, labels: tl.tensor, label_stride: int,
+    novel: tl.tensor, base: tl.tensor, targets: tl.tensor, corners: tl.tuple, labels: tl.tensor, label_stride: int,
     losses: tl.tensor, log_sums: tl.tensor, masses: tl.tensor, scale: float, pair_weight: float,
     V: tl.constexpr, T: tl.constexpr, N: tl.constexpr, W: tl.constexpr, SWAPS: tl.constexpr, SMOOTHING: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_W: tl.constexpr,
 ) -> None:  # fmt: skip
-    table, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
-    head, view = table // V, table % V
-    rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
-    is_base = rows < N - target_shape[0]
-    label = _label(labels, label_stride, rows, N - target_shape[0])
+    base_rows, base_classes = corners[1][1], corners[1][2]
+    table, head, view, rows, label = _place(labels, label_stride, base_rows, V, N, BLOCK_N)
 
     peak = tl.full([BLOCK_N], -float("inf"), tl.float32)
     total = tl.zeros([BLOCK_N], tl.float32)
@@ -99,19 +97,15 @@ def _forward_kernel(
     matched = tl.zeros([BLOCK_N], tl.float32)
     for start in range(0, W, BLOCK_W):
         cols = tiles.span(start, BLOCK_W)
-        logits = scale * _logits(
-            base, base_strides, base_shape, novel, novel_strides, novel_shape, head, view, rows, cols, N, W
-        )
-        wanted = _wanted(
-            label, targets, target_strides, target_shape, head, view, rows, cols, N, W, T, SWAPS, SMOOTHING
-        )
-        peak, total = tiles.extend_log_sum(peak, total, tl.where(cols[None, :] < W, logits, -float("inf")), 1)
+        logits = scale * _logits(novel, base, corners, head, view, rows, cols)
+        wanted = _wanted(label, targets, corners[1], head, view, rows, cols, W, T, SWAPS, SMOOTHING)
+        peak, total = tiles.extend_log_sum(peak, total, tl.where(cols[None, :] < W, logits, -float("inf")))
         mass += tl.sum(wanted, 1)
         matched += tl.sum(wanted * tl.where(wanted == 0, 0.0, logits), 1)  # 0 times a masked logit would be NaN.
 
     log_sum = peak + tl.log(total)
     # A kernel cannot raise, so a label that is no base class shows as a loss of NaN.
-    bad_label = is_base & ((label < 0) | (label >= W - target_shape[1]))
+    bad_label = (rows < base_rows) & ((label < 0) | (label >= base_classes))
     loss = tl.where(bad_label, float("nan"), (mass * log_sum - matched) * pair_weight)
     tl.store(losses + table * N + rows, loss, mask=rows < N)
     tl.store(log_sums + table * N + rows, log_sum, mask=rows < N)
@@ -124,19 +118,15 @@ def _forward_kernel(
 #     d targets_u = the sum, over the views v other than u, of g_v c (lse(z_v) - z_v) (1 - smoothing)
 @triton.jit
 def _backward_kernel(
-    novel: tl.tensor, novel_strides: tl.tuple, novel_shape: tl.tuple,
-    base: tl.tensor, base_strides: tl.tuple, base_shape: tl.tuple,
-    targets: tl.tensor, target_strides: tl.tuple, target_shape: tl.tuple, labels: tl.tensor, label_stride: int,
+    novel: tl.tensor, base: tl.tensor, targets: tl.tensor, corners: tl.tuple, labels: tl.tensor, label_stride: int,
     grad: tl.tensor, grad_strides: tl.tuple, log_sums: tl.tensor, masses: tl.tensor,
     base_grads: tl.tensor, novel_grad: tl.tensor, targets_grad: tl.tensor, scale: float, pair_weight: float,
     V: tl.constexpr, T: tl.constexpr, N: tl.constexpr, W: tl.constexpr, SWAPS: tl.constexpr, SMOOTHING: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_W: tl.constexpr,
 ) -> None:  # fmt: skip
     """Gradients of this view's logits and of this view's targets. The base logits get one for each head."""
-    table, row_block = tiles.split(tl.program_id(0), tl.cdiv(N, BLOCK_N))
-    head, view = table // V, table % V
-    rows = tiles.span(row_block * BLOCK_N, BLOCK_N)
-    label = _label(labels, label_stride, rows, N - target_shape[0])
+    base_rows, base_classes = corners[1][1], corners[1][2]
+    table, head, view, rows, label = _place(labels, label_stride, base_rows, V, N, BLOCK_N)
     row_grads = grad + head * grad_strides[0] + rows * grad_strides[2]
     g = tl.load(row_grads + view * grad_strides[1], mask=rows < N, other=0.0) * (pair_weight * scale)
     log_sum = tl.load(log_sums + table * N + rows, mask=rows < N, other=0.0)
@@ -144,31 +134,24 @@ def _backward_kernel(
 
     for start in range(0, W, BLOCK_W):
         cols = tiles.span(start, BLOCK_W)
-        logits = scale * _logits(
-            base, base_strides, base_shape, novel, novel_strides, novel_shape, head, view, rows, cols, N, W
-        )
-        wanted = _wanted(
-            label, targets, target_strides, target_shape, head, view, rows, cols, N, W, T, SWAPS, SMOOTHING
-        )
+        logits = scale * _logits(novel, base, corners, head, view, rows, cols)
+        wanted = _wanted(label, targets, corners[1], head, view, rows, cols, W, T, SWAPS, SMOOTHING)
         probabilities = tl.exp(tl.where(cols[None, :] < W, logits - log_sum[:, None], -float("inf")))
         tile = g[:, None] * (mass[:, None] * probabilities - wanted)
         if base is not None:
-            _store_corner(base_grads, base_shape, table, rows, cols, tile)
-        _store_corner(novel_grad, novel_shape, table, rows - (N - novel_shape[0]), cols - (W - novel_shape[1]), tile)
+            _store(base_grads, corners[2], table, rows, cols, tile)
+        _store(novel_grad, corners[0], table, rows, cols, tile)
 
-        if SWAPS and (view < T) & (start + BLOCK_W > W - target_shape[1]):
+        if SWAPS and (view < T) & (start + BLOCK_W > base_classes):
             surprise = tl.zeros([BLOCK_N, BLOCK_W], tl.float32)
             for other in range(V):
                 predicts = (rows < N) & (other != view)
                 other_g = tl.load(row_grads + other * grad_strides[1], mask=predicts, other=0.0) * pair_weight
                 other_log_sum = tl.load(log_sums + (head * V + other) * N + rows, mask=predicts, other=0.0)
-                other_logits = scale * _logits(
-                    base, base_strides, base_shape, novel, novel_strides, novel_shape, head, other, rows, cols, N, W
-                )
+                other_logits = scale * _logits(novel, base, corners, head, other, rows, cols)
                 cost = tl.where(other_logits == -float("inf"), 0.0, other_log_sum[:, None] - other_logits)
                 surprise += other_g[:, None] * cost * (1 - SMOOTHING)
-            target_rows, target_cols = rows - (N - target_shape[0]), cols - (W - target_shape[1])
-            _store_corner(targets_grad, target_shape, head * T + view, target_rows, target_cols, surprise)
+            _store(targets_grad, corners[1], head * T + view, rows, cols, surprise)
 
 
 class Tiling(NamedTuple):
@@ -192,12 +175,14 @@ def _launch(
     how = choose("swapped_cross_entropy", (heads * views, rows, width), _CANDIDATES, novel)
     block_w = block(width, how.widest)
     block_n = block(rows, min(how.most_rows, how.most_cells // block_w), least=1)
-    top_left = (None, (0,), (0,)) if base is None else (base, (0, *base.stride()), tuple(base.shape[1:]))
+    corners = [(own.stride(), rows - own.shape[2], width - own.shape[3], *own.shape[2:]) for own in (novel, targets)]
+    if base is not None:
+        corners.append(((0, *base.stride()), 0, 0, *base.shape[1:]))
     launch(
-        kernel, heads * views * cdiv(rows, block_n), novel, novel.stride(), tuple(novel.shape[2:]), *top_left,
-        targets, targets.stride(), tuple(targets.shape[2:]), labels, 0 if labels is None else labels.stride(0),
-        *buffers, 1 / temperature, views / (target_views * (views - 1)) if swaps else 1.0,
-        views, target_views, rows, width, swaps, smoothing, block_n, block_w, num_warps=how.warps,
+        kernel, heads * views * cdiv(rows, block_n), novel, base, targets, tuple(corners), labels,
+        0 if labels is None else labels.stride(0), *buffers, 1 / temperature,
+        views / (target_views * (views - 1)) if swaps else 1.0, views, target_views, rows, width, swaps, smoothing,
+        block_n, block_w, num_warps=how.warps,
     )  # fmt: skip
 
 
@@ -234,8 +219,8 @@ def _backward_outputs(
 
 
 def _backward(
-    grad: Tensor, novel: Tensor, base: Tensor | None, labels: Tensor | None, targets: Tensor, log_sums: Tensor,
-    masses: Tensor, num_base_classes: int, temperature: float, smoothing: float,
+    grad: Tensor, novel: Tensor, base: Tensor | None, labels: Tensor | None, targets: Tensor, num_base_classes: int,
+    temperature: float, smoothing: float, log_sums: Tensor, masses: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     outputs = _backward_outputs(grad, novel, base, labels, targets)
     buffers = grad, grad.stride(), log_sums, masses, *(own if own.numel() else None for own in outputs)
@@ -243,21 +228,14 @@ def _backward(
     return outputs
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output[1:])
-    ctx.settings = inputs[4:]
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    base_grads, novel_grad, targets_grad = backward(grad, *ctx.saved_tensors, *ctx.settings)
+def _gradients(*args: Any) -> tuple[Tensor | None, ...]:
+    base_grads, novel_grad, targets_grad = backward(*args)
     base_grad = None if base_grads.ndim == 1 else base_grads[0] if len(base_grads) == 1 else base_grads.sum(0)
-    return novel_grad, base_grad, None, targets_grad if targets_grad.ndim == 4 else None, None, None, None
+    return novel_grad, base_grad, None, targets_grad if targets_grad.ndim == 4 else None
 
 
-forward = register_differentiable("swapped_cross_entropy", _forward, _forward_outputs, _save, _differentiate)
 backward = register("swapped_cross_entropy_backward", _backward, _backward_outputs)
+forward = register_differentiable("swapped_cross_entropy", _forward, _forward_outputs, _gradients, first_kept=1)
 
 
 def swapped_cross_entropy(*args: Any) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comex_kernels.plain.heads import is_observed
+
 Launcher = Callable[..., Any]
 
 
@@ -17,8 +19,25 @@ def register(name: str, launcher: Launcher, outputs: Launcher) -> Launcher:
 
 
 def register_differentiable(
-    name: str, launcher: Launcher, outputs: Launcher, save: Callable[..., None], differentiate: Callable[..., Any]
+    name: str, launcher: Launcher, outputs: Launcher, gradients: Launcher, first_kept: int = 0
 ) -> Launcher:
+    """Only the first result is differentiable.
+
+    `gradients` takes its gradient, the arguments, and the results from `first_kept` on. It gives the first arguments'.
+    """
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        values, ctx.count = (*inputs, *output[first_kept:]), len(inputs)
+        ctx.save_for_backward(*(value for value in values if isinstance(value, Tensor)))
+        ctx.values = [Tensor if isinstance(value, Tensor) else value for value in values]
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+
+    def differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+        saved = iter(ctx.saved_tensors)
+        found = gradients(grad, *(next(saved) if value is Tensor else value for value in ctx.values))
+        return *found, *[None] * (ctx.count - len(found))
+
     op = torch.library.custom_op(f"comex::{name}", launcher, mutates_args=())
     op.register_fake(outputs)
     op.register_autograd(differentiate, setup_context=save)
@@ -40,12 +59,6 @@ def register_differentiable(
 
 def _either(op: Launcher, direct: Launcher) -> Launcher:
     def call(*args: Any) -> Any:
-        return op(*args) if torch.compiler.is_compiling() or _is_observed(args[0]) else direct(*args)
+        return op(*args) if is_observed(args[0]) else direct(*args)
 
     return call
-
-
-def _is_observed(first: Tensor) -> bool:
-    """Whether a dispatch mode, a tracer or a tensor subclass needs to see the op."""
-    is_plain = type(first) in (Tensor, torch.nn.Parameter) and not first.is_meta
-    return not is_plain or torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()

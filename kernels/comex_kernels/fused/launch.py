@@ -9,8 +9,6 @@ from torch import Tensor
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 _REGISTERS = 65_536
-STREAMING_REGISTERS = 64
-"""For a kernel that waits for memory. Twice as many of its threads then fit on a multiprocessor as with 128."""
 
 
 def launch(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
@@ -60,15 +58,6 @@ def _capability(device: torch.device) -> int:
 def tile_height(tensor: Tensor) -> int:
     """The rows of a product's tile. sm_90's `wgmma` needs 64. Older instructions keep both operands in registers."""
     return 64 if architecture(tensor) in (0, 90) else 32
-
-
-def splits(tensor: Tensor) -> bool:
-    """Whether `tiles.dot` takes a float32 tile as two bfloat16 halves. Tensor cores have that type from sm_80 on.
-
-    Three such products keep 16 bits, at twice TF32's rate. One would not do even for half-precision inputs, because
-    the gradients subtract nearly equal terms.
-    """
-    return INTERPRETED or architecture(tensor) >= 80
 
 
 def matrices(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:

@@ -49,87 +49,57 @@ def forward(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, ep
     out, statistics = _forward_outputs(x)
     x, plan = channels_last(x), Tiling.of(x, _TILE)
     sums.fill_statistics(statistics, x, weight, bias, epsilon)
-    residual = None if residual is None else channels_last(residual)
-    launch(_forward_kernel, plan.tiles, x, residual, statistics, out, *plan)
+    launch(_forward_kernel, plan.tiles, x, channels_last(residual), statistics, out, *plan)
     return out, statistics
 
 
+def _backward_outputs(x: Tensor, out: Tensor | None, *_: Any) -> list[Tensor]:
+    return sums.gradient_buffers(x) + ([] if out is None else [activation_buffer(x)])
+
+
 @torch.library.custom_op("comex::norm_relu_backward", mutates_args=())
-def backward(x: Tensor, statistics: Tensor, grad: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x, the weight and the bias."""
-    x_grad, weight_grad, bias_grad = sums.gradient_buffers(x)
-    x, grad, plan = channels_last(x), channels_last(grad), Tiling.of(x, _TILE)
-    slopes = sums.sum_gradient(
-        (grad, None), x, None, statistics, epsilon, plan.pixels,
-        gated_grad=None, weight_grad=weight_grad, bias_grad=bias_grad,
-    )  # fmt: skip
-    launch(_backward_kernel, plan.tiles, grad, x, statistics, slopes, x_grad, False, *plan)
-    return x_grad, weight_grad, bias_grad
-
-
-def _add_backward_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return activation_buffer(x), *sums.gradient_buffers(x)
-
-
-@torch.library.custom_op("comex::norm_add_relu_backward", mutates_args=())
-def add_backward(
-    x: Tensor, out: Tensor, statistics: Tensor, grad: Tensor, other_grad: Tensor, epsilon: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of x, the residual, the weight and the bias."""
-    x_grad, residual_grad, weight_grad, bias_grad = _add_backward_outputs(x)
-    x, plan = channels_last(x), Tiling.of(x, _TILE)
-    slopes = sums.sum_gradient(
-        (channels_last(grad), channels_last(other_grad)), x, channels_last(out), statistics, epsilon, plan.pixels,
-        gated_grad=residual_grad, weight_grad=weight_grad, bias_grad=bias_grad,
-    )  # fmt: skip
-    launch(_backward_kernel, plan.tiles, residual_grad, x, statistics, slopes, x_grad, True, *plan)
-    return x_grad, residual_grad, weight_grad, bias_grad
+def backward(
+    x: Tensor, out: Tensor | None, statistics: Tensor, grad: Tensor, other_grad: Tensor | None, epsilon: float
+) -> list[Tensor]:
+    """The gradients of x, the weight, the bias, and the residual if `out` is given."""
+    outputs = _backward_outputs(x, out)
+    x, out, grad, other_grad = map(channels_last, (x, out, grad, other_grad))
+    gated, plan = None if out is None else outputs[3], Tiling.of(x, _TILE)
+    slopes = sums.sum_gradient(grad, other_grad, x, out, statistics, gated, outputs[1:3], epsilon, plan.pixels)
+    passed = grad if gated is None else gated
+    launch(_backward_kernel, plan.tiles, passed, x, statistics, slopes, outputs[0], gated is not None, *plan)
+    return outputs
 
 
 forward.register_fake(_forward_outputs)
-backward.register_fake(sums.gradient_buffers)
-add_backward.register_fake(_add_backward_outputs)
+backward.register_fake(_backward_outputs)
 
 
 class _NormRelu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        out, statistics = forward(x, None, weight, bias, epsilon)
-        ctx.save_for_backward(x, statistics)
-        ctx.mark_non_differentiable(statistics)
-        ctx.epsilon = epsilon
-        return out, statistics
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *backward(*ctx.saved_tensors, grad, ctx.epsilon), None
-
-
-class _NormAddRelu(torch.autograd.Function):
     """A custom op may not return two views of one tensor, and a Function may."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, epsilon: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, epsilon: float
+    ) -> tuple[Tensor, ...]:
         out, statistics = forward(x, residual, weight, bias, epsilon)
-        ctx.save_for_backward(x, out, statistics)
+        ctx.save_for_backward(x, statistics, *([] if residual is None else [out]))
         ctx.mark_non_differentiable(statistics)
         ctx.epsilon = epsilon
-        return out, out.view_as(out), statistics
+        return (statistics, out) if residual is None else (statistics, out, out.view_as(out))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, other_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *add_backward(*ctx.saved_tensors, grad, other_grad, ctx.epsilon), None
+    def backward(ctx: Any, _: Tensor, grad: Tensor, other_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        x, statistics, *out = ctx.saved_tensors
+        grads = backward(x, out[0] if out else None, statistics, grad, other_grad, ctx.epsilon)
+        return grads[0], grads[3] if out else None, grads[1], grads[2], None
 
 
 def norm_relu(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
-    out, statistics = _NormRelu.apply(x, norm.weight, norm.bias, norm.eps)
-    sums.update_running(norm, statistics, x)
-    return out
+    return norm_add_relu(x, None, norm)[0]
 
 
-def norm_add_relu(x: Tensor, residual: Tensor, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
-    out, again, statistics = _NormAddRelu.apply(x, residual, norm.weight, norm.bias, norm.eps)
-    sums.update_running(norm, statistics, x)
-    return out, again
+def norm_add_relu(x: Tensor, residual: Tensor | None, norm: nn.BatchNorm2d) -> tuple[Tensor, ...]:
+    outputs = _NormRelu.apply(x, residual, norm.weight, norm.bias, norm.eps)
+    sums.update_running(norm, outputs[0], x)
+    return outputs[1:]

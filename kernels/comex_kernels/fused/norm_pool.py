@@ -109,19 +109,15 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> tuple[Te
 @torch.library.custom_op("comex::norm_relu_pool_backward", mutates_args=())
 def backward(
     x: Tensor, winners: Tensor, places: Tensor, statistics: Tensor, grad: Tensor, other_grad: Tensor, epsilon: float
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     """The gradients of x, the weight and the bias."""
-    x_grad, weight_grad, bias_grad = sums.gradient_buffers(x)
-    gated_grad, plan = activation_buffer(winners), Tiling.of(winners, _TILE)
-    slopes = sums.sum_gradient(
-        (channels_last(grad), channels_last(other_grad)), channels_last(winners), None, statistics, epsilon,
-        x.numel() // plan.channels, gated_grad=gated_grad, weight_grad=weight_grad, bias_grad=bias_grad,
-    )  # fmt: skip
-    launch(
-        _backward_kernel, plan.tiles, gated_grad, channels_last(places), channels_last(x), statistics, slopes, x_grad,
-        *x.shape[2:], *plan,
-    )  # fmt: skip
-    return x_grad, weight_grad, bias_grad
+    x_grad, *parameter_grads = outputs = sums.gradient_buffers(x)
+    x, winners, places, grad, other_grad = map(channels_last, (x, winners, places, grad, other_grad))
+    gated, plan = activation_buffer(winners), Tiling.of(winners, _TILE)
+    pixels = x.numel() // plan.channels
+    slopes = sums.sum_gradient(grad, other_grad, winners, None, statistics, gated, parameter_grads, epsilon, pixels)
+    launch(_backward_kernel, plan.tiles, gated, places, x, statistics, slopes, x_grad, *x.shape[2:], *plan)
+    return outputs
 
 
 forward.register_fake(_forward_outputs)

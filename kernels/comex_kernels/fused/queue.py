@@ -8,7 +8,16 @@ from torch import Tensor
 from comex_kernels.fused import queue_kernels as kernels
 from comex_kernels.fused.custom_ops import register, register_differentiable
 from comex_kernels.fused.launch import (
-    INTERPRETED, block, buffer, cdiv, chunk, launch, matrices, splits, summed, tile_height, two_blocks,
+    INTERPRETED,
+    block,
+    buffer,
+    cdiv,
+    chunk,
+    launch,
+    matrices,
+    summed,
+    tile_height,
+    two_blocks,
 )  # fmt: skip
 from comex_kernels.fused.tile_table import choose
 from comex_kernels.plain.heads import packed_widths
@@ -42,7 +51,7 @@ def _plan(feats: Tensor, queue: Tensor, k: int) -> tuple[Tiling, tuple[int, ...]
     how = choose("queue_aggregate", shape, candidates(d, k, tile_height(feats)), feats)
     span = chunk(q, how.block_q, how.programs // (shape[0] * cdiv(n, how.block_n)))
     tiles = how.block_n, how.block_q, block(d, how.deep), *two_blocks(min(k, how.left + 32), 16)
-    return how, shape, cdiv(q, span), [n, q, d, k, *packed_widths(d, k), splits(feats), span, *tiles]
+    return how, shape, cdiv(q, span), [n, q, d, k, *packed_widths(d, k), span, *tiles]
 
 
 def _row_blocks(log_sums: Tensor, k: int) -> tuple[int, int, int]:
@@ -52,16 +61,17 @@ def _row_blocks(log_sums: Tensor, k: int) -> tuple[int, int, int]:
     return log_sums.numel() // n * cdiv(n, block_n), block_n, block_k
 
 
-def _packed_buffer(like: Tensor, d: int, k: int = 0) -> Tensor:
-    return buffer(like, *like.shape[:-1], 2, packed_widths(d, k)[1], dtype=torch.bfloat16)
-
-
-def _pack_output(keys: Tensor, values: Tensor | None) -> Tensor:
-    return _packed_buffer(keys, keys.shape[-1], 0 if values is None else values.shape[-1])
+def _packed_buffer(keys: Tensor, values: Tensor | None = None) -> Tensor:
+    width = packed_widths(keys.shape[-1], 0 if values is None else values.shape[-1])[1]
+    return buffer(keys, *keys.shape[:-1], 2, width, dtype=torch.bfloat16)
 
 
 def _pack(keys: Tensor, values: Tensor | None) -> Tensor:
-    packed, (n, d), k = _pack_output(keys, values), keys.shape[-2:], 0 if values is None else values.shape[-1]
+    return _filled(_packed_buffer(keys, values), keys, values)
+
+
+def _filled(packed: Tensor, keys: Tensor, values: Tensor | None) -> Tensor:
+    (n, d), k = keys.shape[-2:], 0 if values is None else values.shape[-1]
     block_n = 128 if INTERPRETED else 8
     launch(
         kernels.pack_kernel, keys.numel() // (n * d) * cdiv(n, block_n) * cdiv(packed.shape[-1], 128), *matrices(keys),
@@ -70,13 +80,9 @@ def _pack(keys: Tensor, values: Tensor | None) -> Tensor:
     return packed
 
 
-def _results(feats: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    rows = feats.shape[:-1]
-    return buffer(feats, *rows, k), buffer(feats, *rows, k), buffer(feats, *rows)
-
-
 def _forward_outputs(feats: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return *_results(feats, rest[3]), _pack_output(feats, None)
+    rows, k = feats.shape[:-1], rest[3]
+    return buffer(feats, *rows, k), buffer(feats, *rows, k), buffer(feats, *rows), _packed_buffer(feats)
 
 
 def _forward(
@@ -84,7 +90,8 @@ def _forward(
     temperature: float, alpha: float, sharp: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The result and the neighbours' targets [..., N, K], the similarities' log-sum-exp, and the packed features."""
-    (out, neighbours, log_sums), packed = _results(feats, k), _pack(feats, None)
+    out, neighbours, log_sums, packed = _forward_outputs(feats, queue, targets, ready, k)
+    _filled(packed, feats, None)
     how, (count, n, *_), spans, constants = _plan(feats, queue, k)
     parts, part_sums = buffer(out, count, spans, n, k), buffer(out, count, spans, 2, n)
     launch(
@@ -99,16 +106,16 @@ def _forward(
     return out, neighbours, log_sums, packed
 
 
-def _backward_output(grad: Tensor, feats: Tensor, *_: Any) -> Tensor:
-    return buffer(feats, *feats.shape, dtype=feats.dtype)
+def _backward_outputs(grad: Tensor, feats: Tensor, *_: Any) -> list[Tensor]:
+    return [buffer(feats, *feats.shape, dtype=feats.dtype)]
 
 
 def _backward(
-    grad: Tensor, feats: Tensor, queue: Tensor, targets: Tensor | None, ready: Tensor | None, out: Tensor,
-    neighbours: Tensor, log_sums: Tensor, packed: Tensor, k: int, temperature: float, alpha: float, sharp: float,
-) -> Tensor:  # fmt: skip
+    grad: Tensor, feats: Tensor, queue: Tensor, targets: Tensor | None, ready: Tensor | None, k: int,
+    temperature: float, alpha: float, sharp: float, out: Tensor, neighbours: Tensor, log_sums: Tensor, packed: Tensor,
+) -> list[Tensor]:  # fmt: skip
     how, (count, n, _, d, _), spans, constants = _plan(feats, queue, k)
-    neighbours_grad, means = _packed_buffer(out, k), buffer(out, count, n)
+    neighbours_grad, means = _packed_buffer(out), buffer(out, count, n)
     programs, *tile = _row_blocks(log_sums, k)
     launch(
         kernels.unsharpen_kernel, programs, *matrices(grad), *_if_given(targets), ready, out, neighbours,
@@ -119,27 +126,16 @@ def _backward(
         kernels.feats_grad_kernel, count * spans * cdiv(n, how.block_n) * cdiv(d, wide), packed, queue.contiguous(),
         neighbours_grad, means, log_sums, parts, 1 / temperature, *constants, wide, num_stages=how.stages,
     )  # fmt: skip
-    return summed(parts, feats)
+    return [summed(parts, feats)]
 
 
 def _if_given(targets: Tensor | None) -> tuple[Tensor | None, tuple[int, ...]]:
     return (None, (0, 0, 0)) if targets is None else matrices(targets)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.settings = inputs[4:]
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    return backward(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 7
-
-
-pack_queue = register("pack_queue", _pack, _pack_output)
-forward = register_differentiable("queue_aggregate", _forward, _forward_outputs, _save, _differentiate)
-backward = register("queue_aggregate_backward", _backward, _backward_output)
+pack_queue = register("pack_queue", _pack, _packed_buffer)
+backward = register("queue_aggregate_backward", _backward, _backward_outputs)
+forward = register_differentiable("queue_aggregate", _forward, _forward_outputs, backward)
 
 
 def queue_aggregate(feats: Tensor, keys: Tensor, values: Tensor, packed: Tensor | None, *rest: Any) -> Tensor:

@@ -66,21 +66,21 @@ def _halves(
 
 
 @triton.jit
-def _add_products(own: tl.tuple, stored: tl.tuple, total: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    return tiles.dot_halves(own, (tl.trans(stored[0]), tl.trans(stored[1])), total, SPLITS)
+def _add_products(own: tl.tuple, stored: tl.tuple, total: tl.tensor) -> tl.tensor:
+    return tiles.dot_halves(own, (tl.trans(stored[0]), tl.trans(stored[1])), total)
 
 
 @triton.jit
 def _rest_of_products(
     left: tl.tensor, rows: tl.tensor, queue: tl.tensor, slots: tl.tensor, HELD: tl.constexpr, FIRST: tl.constexpr,
-    COUNT: tl.constexpr, N: tl.constexpr, Q: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr,
+    COUNT: tl.constexpr, N: tl.constexpr, Q: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A tile of `left @ queue[:, FIRST : FIRST + COUNT].mT`, without the terms that the program holds."""
     total = tl.zeros([rows.shape[0], slots.shape[0]], tl.float32)
     if HELD < COUNT:
         for start in range(HELD, COUNT, 32):
             stored = _halves(queue, slots, FIRST + start, 32, Q, WIDTH)
-            total = _add_products(_halves(left, rows, start, 32, N, COUNT), stored, total, SPLITS)
+            total = _add_products(_halves(left, rows, start, 32, N, COUNT), stored, total)
     return total
 
 
@@ -95,7 +95,7 @@ def _store_part(
 def attend_kernel(
     feats: tl.tensor, queue: tl.tensor, parts: tl.tensor, part_sums: tl.tensor, scale: float,
     N: tl.constexpr, Q: tl.constexpr, D: tl.constexpr, K: tl.constexpr, VALUES: tl.constexpr, WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr, SPAN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_Q: tl.constexpr, DEEP: tl.constexpr,
+    SPAN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_Q: tl.constexpr, DEEP: tl.constexpr,
     LEFT: tl.constexpr, RIGHT: tl.constexpr,
 ) -> None:  # fmt: skip
     """One span's weighted sum of values, in two tiles side by side, and the peak and total of its weights."""
@@ -106,17 +106,17 @@ def attend_kernel(
     left, right = tl.zeros([BLOCK_N, LEFT], tl.float32), tl.zeros([BLOCK_N, RIGHT], tl.float32)
     for start in range(0, SPAN, BLOCK_Q):
         slots = first + start + tl.arange(0, BLOCK_Q)
-        products = _rest_of_products(feats, rows, queue, slots, DEEP, 0, VALUES, N, Q, WIDTH, SPLITS)
-        products = _add_products(held, _halves(queue, slots, 0, DEEP, Q, WIDTH), products, SPLITS)
+        products = _rest_of_products(feats, rows, queue, slots, DEEP, 0, VALUES, N, Q, WIDTH)
+        products = _add_products(held, _halves(queue, slots, 0, DEEP, Q, WIDTH), products)
         similarities = tl.where(slots[None, :] < Q, products * scale, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(similarities, 1))
         weights, decay = tl.exp(similarities - new_peak[:, None]), tl.exp(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
         both = tiles.halves(weights)
         values = _halves(queue, slots, VALUES + col, LEFT, Q, WIDTH)
-        left = tiles.dot_halves(both, values, left * decay[:, None], SPLITS)
+        left = tiles.dot_halves(both, values, left * decay[:, None])
         values = _halves(queue, slots, VALUES + col + LEFT, RIGHT, Q, WIDTH)
-        right = tiles.dot_halves(both, values, right * decay[:, None], SPLITS)
+        right = tiles.dot_halves(both, values, right * decay[:, None])
     _store_part(parts, part, rows, col, N, K, left)
     _store_part(parts, part, rows, col + LEFT, N, K, right)
     tl.store(part_sums + 2 * part * N + rows, peak, mask=(rows < N) & (col_block == 0))
@@ -165,7 +165,7 @@ def merge_kernel(
         else:
             own = tiles.load(targets, target_strides, problem, rows, cols, N, K).to(tl.float32)
             logs = _log_sharpened(own, mean, cols, alpha, power, K)
-            sharp_peak, sharp_total = tiles.extend_log_sum(sharp_peak, sharp_total, logs, 1)
+            sharp_peak, sharp_total = tiles.extend_log_sum(sharp_peak, sharp_total, logs)
 
     if targets is not None:
         tl.debug_barrier()  # Below, a thread reads neighbours that another thread of this program wrote.
@@ -221,7 +221,7 @@ def feats_grad_kernel(
     feats: tl.tensor, queue: tl.tensor, grad: tl.tensor, means: tl.tensor, log_sums: tl.tensor, parts: tl.tensor,
     scale: float,
     N: tl.constexpr, Q: tl.constexpr, D: tl.constexpr, K: tl.constexpr, VALUES: tl.constexpr, WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr, SPAN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_Q: tl.constexpr, DEEP: tl.constexpr,
+    SPAN: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_Q: tl.constexpr, DEEP: tl.constexpr,
     LEFT: tl.constexpr, RIGHT: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     """From the gradient of the neighbours' targets to one span's part of that of `WIDE` features."""
@@ -236,14 +236,14 @@ def feats_grad_kernel(
     total = tl.zeros([BLOCK_N, WIDE], tl.float32)
     for start in range(0, SPAN, BLOCK_Q):
         slots = first + start + tl.arange(0, BLOCK_Q)
-        products = _rest_of_products(feats, rows, queue, slots, DEEP, 0, VALUES, N, Q, WIDTH, SPLITS)
+        products = _rest_of_products(feats, rows, queue, slots, DEEP, 0, VALUES, N, Q, WIDTH)
         keys = _halves(queue, slots, 0, DEEP, Q, WIDTH)
-        logs = _add_products(held, keys, products, SPLITS) * scale - log_sum[:, None]
-        pull = _rest_of_products(grad, rows, queue, slots, LEFT + RIGHT, VALUES, CLUSTERS, N, Q, WIDTH, SPLITS)
-        pull = _add_products(left, _halves(queue, slots, VALUES, LEFT, Q, WIDTH), pull, SPLITS)
-        pull = _add_products(right, _halves(queue, slots, VALUES + LEFT, RIGHT, Q, WIDTH), pull, SPLITS)
+        logs = _add_products(held, keys, products) * scale - log_sum[:, None]
+        pull = _rest_of_products(grad, rows, queue, slots, LEFT + RIGHT, VALUES, CLUSTERS, N, Q, WIDTH)
+        pull = _add_products(left, _halves(queue, slots, VALUES, LEFT, Q, WIDTH), pull)
+        pull = _add_products(right, _halves(queue, slots, VALUES + LEFT, RIGHT, Q, WIDTH), pull)
         products_grad = tl.exp(tl.where(slots[None, :] < Q, logs, -float("inf"))) * (pull - mean[:, None]) * scale
         if DEEP < D:
             keys = _halves(queue, slots, dim_block * WIDE, WIDE, Q, WIDTH)
-        total = tiles.dot_halves(tiles.halves(products_grad), keys, total, SPLITS)
+        total = tiles.dot_halves(tiles.halves(products_grad), keys, total)
     _store_part(parts, part, rows, dim_block * WIDE, N, D, total)

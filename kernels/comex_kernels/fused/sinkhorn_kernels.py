@@ -87,8 +87,15 @@ def _shifted(
 
 
 @triton.jit
+def _exponentials(left: tl.tensor, right: tl.tensor) -> tl.tuple:
+    """Of two tiles side by side, less their rows' peaks, and those peaks."""
+    peak = tiles.as_shift(tl.maximum(tl.max(left, 1), tl.max(right, 1)))[:, None]
+    return (tl.exp(left - peak), tl.exp(right - peak)), peak
+
+
+@triton.jit
 def _iterate(
-    left: tl.tensor, right: tl.tensor, left_prior: tl.tuple, right_prior: tl.tuple, row_logs: tl.tensor, scale: float,
+    both: tl.tuple, priors: tl.tuple, row_logs: tl.tensor, scale: float,
     SHARE: tl.constexpr, IS_FRESH: tl.constexpr, ITERS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The plan's two tiles, their columns' log scales, and the rows' new ones.
@@ -96,16 +103,14 @@ def _iterate(
     After a shift of the columns and one of the rows, each holds a 1. A few iterations then need only to multiply.
     Columns that sum to their `SHARE` of the rows keep the scales from drifting, which would cost them their digits.
     """
-    left, left_shift = _shifted(left, row_logs, left_prior[1], scale, IS_FRESH)
-    right, right_shift = _shifted(right, row_logs, right_prior[1], scale, IS_FRESH)
-    peak = tiles.as_shift(tl.maximum(tl.max(left, 1), tl.max(right, 1)))[:, None]
-    left, right, u = tl.exp(left - peak), tl.exp(right - peak), tl.exp(peak)
+    shifted = [_shifted(both[side], row_logs, priors[side][1], scale, IS_FRESH) for side in (0, 1)]
+    matrix, peak = _exponentials(shifted[0][0], shifted[1][0])
+    u = tl.exp(peak)
     for _ in tl.static_range(ITERS):
-        left_v = SHARE * left_prior[0] / _nonzero(tl.sum(left * u, 0, keep_dims=True))
-        right_v = SHARE * right_prior[0] / _nonzero(tl.sum(right * u, 0, keep_dims=True))
-        u = 1 / _nonzero(tl.sum(left * left_v, 1) + tl.sum(right * right_v, 1))[:, None]
-    left_scales, right_scales = tl.log(_nonzero(left_v)) - left_shift, tl.log(_nonzero(right_v)) - right_shift
-    return left * left_v * u, right * right_v * u, left_scales, right_scales, row_logs + tl.log(u) - peak
+        v = [SHARE * priors[side][0] / _nonzero(tl.sum(matrix[side] * u, 0, keep_dims=True)) for side in (0, 1)]
+        u = 1 / _nonzero(tl.sum(matrix[0] * v[0], 1) + tl.sum(matrix[1] * v[1], 1))[:, None]
+    scales = [tl.log(_nonzero(v[side])) - shifted[side][1] for side in (0, 1)]
+    return [matrix[side] * v[side] * u for side in (0, 1)], scales, row_logs + tl.log(u) - peak
 
 
 @triton.jit
@@ -116,30 +121,25 @@ def resident_kernel(
 ) -> None:  # fmt: skip
     """One program holds a whole problem, as two tiles side by side. Each `GROUP` of iterations has one exponential."""
     problem, rows = tl.program_id(0).to(tl.int64), tiles.span(0, BLOCK_N)[:, None]
-    left_cols, right_cols = tiles.span(0, LEFT)[None, :], tiles.span(LEFT, RIGHT)[None, :]
-    left_prior, right_prior = _prior(prior, problem, left_cols, K), _prior(prior, problem, right_cols, K)
-    row_logs = tl.zeros([BLOCK_N, 1], tl.float32)
+    sides = tiles.span(0, LEFT)[None, :], tiles.span(LEFT, RIGHT)[None, :]
+    priors, row_logs = [_prior(prior, problem, cols, K) for cols in sides], tl.zeros([BLOCK_N, 1], tl.float32)
     if first_sums is not None:
-        left = _logits(logits, STRIDES, problem, rows, left_cols, N, K)
-        right = _logits(logits, STRIDES, problem, rows, right_cols, N, K)
-        left = _scores(left, _load_sums(first_sums, problem, left_cols, K)[0], scale, left_prior[1])
-        right = _scores(right, _load_sums(first_sums, problem, right_cols, K)[0], scale, right_prior[1])
-        peak = tiles.as_shift(tl.maximum(tl.max(left, 1), tl.max(right, 1)))[:, None]
-        row_logs -= peak + tl.log(_nonzero(tl.sum(tl.exp(left - peak), 1) + tl.sum(tl.exp(right - peak), 1)))[:, None]
+        both = [_logits(logits, STRIDES, problem, rows, cols, N, K) for cols in sides]
+        maxima = [_load_sums(first_sums, problem, cols, K)[0] for cols in sides]
+        both, peak = _exponentials(*[_scores(both[side], maxima[side], scale, priors[side][1]) for side in (0, 1)])
+        row_logs -= peak + tl.log(_nonzero(tl.sum(both[0], 1) + tl.sum(both[1], 1)))[:, None]
     for _ in range((ITERS - 1) // GROUP):  # Reading the logits again from the cache spares their registers.
-        left = _logits(logits, STRIDES, problem, rows, left_cols, N, K)
-        right = _logits(logits, STRIDES, problem, rows, right_cols, N, K)
-        row_logs = _iterate(left, right, left_prior, right_prior, row_logs, scale, N / K, False, GROUP)[4]
+        both = [_logits(logits, STRIDES, problem, rows, cols, N, K) for cols in sides]
+        row_logs = _iterate(both, priors, row_logs, scale, N / K, False, GROUP)[2]
 
-    left = _logits(logits, STRIDES, problem, rows, left_cols, N, K)
-    right = _logits(logits, STRIDES, problem, rows, right_cols, N, K)
+    both = [_logits(logits, STRIDES, problem, rows, cols, N, K) for cols in sides]
     is_fresh: tl.constexpr = first_sums is None and ITERS <= GROUP
-    last = _iterate(left, right, left_prior, right_prior, row_logs, scale, N / K, is_fresh, (ITERS - 1) % GROUP + 1)
-    tl.store(out + (problem * N + rows) * K + left_cols, last[0], mask=(rows < N) & (left_cols < K))
-    tl.store(out + (problem * N + rows) * K + right_cols, last[1], mask=(rows < N) & (right_cols < K))
-    if scales is not None:
-        tl.store(scales + problem * K + left_cols, last[2], mask=left_cols < K)
-        tl.store(scales + problem * K + right_cols, last[3], mask=right_cols < K)
+    last = _iterate(both, priors, row_logs, scale, N / K, is_fresh, (ITERS - 1) % GROUP + 1)
+    for side in tl.static_range(2):
+        cols = sides[side]
+        tl.store(out + (problem * N + rows) * K + cols, last[0][side], mask=(rows < N) & (cols < K))
+        if scales is not None:
+            tl.store(scales + problem * K + cols, last[1][side], mask=cols < K)
 
 
 @triton.jit
@@ -231,7 +231,7 @@ def across_kernel(
             _store_sums(col_sums, problem, cols, K, col_peak, col_total)
             col_log = tl.log(_nonzero(col_total)) + col_peak
         tile = _scores(tile, col_max, scale, _prior(prior, problem, cols, K)[1] + level - col_log)
-        peak, total = tiles.extend_log_sum(peak, total, tile, 1)
+        peak, total = tiles.extend_log_sum(peak, total, tile)
     _store_sums(out, index, rows, N, peak, total)
 
 

@@ -1,11 +1,4 @@
-"""Sinkhorn-Knopp's four ways of covering a problem.
-
-| Way      | For                            | In each iteration     |
-| resident | problems that fit in registers | nothing               |
-| rows     | up to 4,096 columns            | 1 read and 2 launches |
-| strips   | up to 1,024 rows, on one rank  | 1 read and 2 launches |
-| tiles    | anything                       | 2 reads, 4 launches   |
-"""
+"""Sinkhorn-Knopp's four ways of covering a problem, which docs/kernels.md compares."""
 
 import math
 from typing import Any, NamedTuple

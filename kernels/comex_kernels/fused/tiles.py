@@ -65,6 +65,16 @@ def halves(tile: tl.tensor) -> tl.tuple:
     return high, _rounded(tile.to(tl.float32) - high.to(tl.float32))
 
 
+@triton.constexpr_function
+def multiplies_halves() -> bool:
+    """Whether a product is three products of `halves`. Tensor cores have bfloat16 from sm_80 on.
+
+    Those keep 16 bits, at twice TF32's rate. One would not do even for half-precision inputs, because the gradients
+    subtract nearly equal terms.
+    """
+    return triton.knobs.runtime.interpret or tl.target_info.cuda_capability_geq(8)
+
+
 @triton.jit
 def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     if IS_INTERPRETED:  # Its bfloat16 arithmetic is wrong.
@@ -73,9 +83,9 @@ def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dot_halves(left: tl.tuple, right: tl.tuple, total: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+def dot_halves(left: tl.tuple, right: tl.tuple, total: tl.tensor) -> tl.tensor:
     """`total + left @ right` in float32, for tiles that are in `halves`."""
-    if SPLITS:
+    if multiplies_halves():
         total = _product(left[0], right[0], _product(left[0], right[1], _product(left[1], right[0], total)))
     else:
         whole = left[0].to(tl.float32) + left[1].to(tl.float32)
@@ -84,9 +94,9 @@ def dot_halves(left: tl.tuple, right: tl.tuple, total: tl.tensor, SPLITS: tl.con
 
 
 @triton.jit
-def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    """`total + left @ right` in float32. `launch.splits` explains the halves, of which bfloat16 needs only one."""
-    if SPLITS:
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + left @ right` in float32. A bfloat16 tile has no low half."""
+    if multiplies_halves():
         left_high, left_low = halves(left)
         right_high, right_low = halves(right)
         if left.dtype != tl.bfloat16:
@@ -106,8 +116,8 @@ def as_shift(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def extend_log_sum(peak: tl.tensor, total: tl.tensor, tile: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
-    """Add a tile to a running log-sum-exp, which is `peak + log(total)`. Start from -inf and 0."""
-    new_peak = tl.maximum(peak, tl.max(tile, AXIS))
+def extend_log_sum(peak: tl.tensor, total: tl.tensor, tile: tl.tensor) -> tl.tuple:
+    """Add a tile to its rows' running log-sum-exp, which is `peak + log(total)`. Start from -inf and 0."""
+    new_peak = tl.maximum(peak, tl.max(tile, 1))
     shift = as_shift(new_peak)
-    return new_peak, total * tl.exp(peak - shift) + tl.sum(tl.exp(tile - tl.expand_dims(shift, AXIS)), AXIS)
+    return new_peak, total * tl.exp(peak - shift) + tl.sum(tl.exp(tile - shift[:, None]), 1)

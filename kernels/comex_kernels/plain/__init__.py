@@ -1,5 +1,6 @@
 """The torch backend, with the same functions as `comex_kernels.fused`."""
 
+# ruff: noqa: F401
 from comex_kernels.plain.attention import class_attention
 from comex_kernels.plain.colour import colour_views
 from comex_kernels.plain.crops import resized_crops
@@ -13,20 +14,3 @@ from comex_kernels.plain.heads import (
 )
 from comex_kernels.plain.layers import norm_add_relu, norm_relu, norm_relu_pool, stem_convolution
 from comex_kernels.plain.sinkhorn_knopp import sinkhorn
-
-__all__ = [
-    "MIXTURE_FLOOR",
-    "NORM_FLOOR",
-    "class_attention",
-    "colour_views",
-    "cosine_logits",
-    "norm_add_relu",
-    "norm_relu",
-    "norm_relu_pool",
-    "pack_queue",
-    "queue_aggregate",
-    "resized_crops",
-    "sinkhorn",
-    "stem_convolution",
-    "swapped_cross_entropy",
-]

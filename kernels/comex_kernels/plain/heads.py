@@ -87,6 +87,13 @@ def swapped_cross_entropy(
     return losses * -weight
 
 
+def is_observed(tensor: Tensor) -> bool:
+    """Whether a compiler, a tracer, a dispatch mode or a subclass needs to see each op, and may have no values."""
+    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return True
+    return tensor.is_meta or torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing()
+
+
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 
-from comex_kernels.plain.heads import widen
+from comex_kernels.plain.heads import is_observed, widen
 
 # A cell that has underflowed in float32 is below 1e-38, so up to this it stays negligible in the plan.
 _LARGEST_FACTOR = 1e24
@@ -58,15 +58,9 @@ def merge_over_ranks(peaks: Tensor, totals: Tensor, scale: float, group: Process
     return top, _reduced(totals * ((peaks - _as_shift(top)) * scale).exp(), "SUM", group)
 
 
-def _has_values_at_hand(logs: Tensor) -> bool:
-    """A card would have to be waited for, and a trace has no values."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack()
-    return not is_traced and type(logs) is Tensor and logs.is_cpu and logs.numel() > 0
-
-
 def _without_shifts(logs: Tensor, epsilon: float, iters: int) -> tuple[Tensor, Tensor, Tensor] | None:
     """The matrix and the factors of its rows and columns, unless they show that a cell which matters may be lost."""
-    if not _has_values_at_hand(logs):
+    if is_observed(logs) or not logs.is_cpu:  # A card would have to be waited for.
         return None
     matrix = (logs * (math.log2(math.e) / epsilon)).exp2_()  # On AMD's processors, `exp` takes three times as long.
     count, clusters = logs.shape[-2:]
