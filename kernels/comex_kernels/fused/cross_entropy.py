@@ -3,7 +3,7 @@
 `comex_kernels.swapped_cross_entropy` describes the table that they are corners of. A program takes a block of its
 rows, for one head and one view, and neither the table nor the dense targets are ever stored.
 
-The `corners` are those of the novel logits, the targets and any base logits: strides, top, left, height and width.
+A *corner* is a tensor's top, left, height and width in the table, and then its four strides.
 """
 
 from typing import Any, NamedTuple
@@ -21,33 +21,32 @@ from comex_kernels.fused.tile_table import choose
 @triton.jit
 def _within(corner: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tuple:
     """The table's rows and columns as a corner's own, and which cells lie inside it."""
-    _, top, left, height, width = corner
-    rows, cols = rows[:, None] - top, cols[None, :] - left
-    return rows, cols, (rows >= 0) & (rows < height) & (cols >= 0) & (cols < width)
+    rows, cols = rows[:, None] - corner[0], cols[None, :] - corner[1]
+    return rows, cols, (rows >= 0) & (rows < corner[2]) & (cols >= 0) & (cols < corner[3])
 
 
 @triton.jit
 def _load(tensor: tl.tensor, corner: tl.tuple, head: int, view: int, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     """A tile of one head's and view's matrix, with zeros on all sides of it."""
     rows, cols, inside = _within(corner, rows, cols)
-    strides = corner[0]
-    pointers = tensor + head * strides[0] + view * strides[1] + rows * strides[2] + cols * strides[3]
+    pointers = tensor + head * corner[4] + view * corner[5] + rows * corner[6] + cols * corner[7]
     return tl.load(pointers, mask=inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def _store(tensor: tl.tensor, corner: tl.tuple, index: int, rows: tl.tensor, cols: tl.tensor, tile: tl.tensor) -> None:
     rows, cols, inside = _within(corner, rows, cols)
-    tl.store(tensor + (index * corner[3] + rows) * corner[4] + cols, tile, mask=inside)
+    tl.store(tensor + (index * corner[2] + rows) * corner[3] + cols, tile, mask=inside)
 
 
 @triton.jit
 def _logits(
-    novel: tl.tensor, base: tl.tensor, corners: tl.tuple, head: int, view: int, rows: tl.tensor, cols: tl.tensor
-) -> tl.tensor:
-    tile = _load(novel, corners[0], head, view, rows, cols)
+    novel: tl.tensor, novel_corner: tl.tuple, base: tl.tensor, base_corner: tl.tuple, head: int, view: int,
+    rows: tl.tensor, cols: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    tile = _load(novel, novel_corner, head, view, rows, cols)
     if base is not None:
-        tile += _load(base, corners[2], head, view, rows, cols)
+        tile += _load(base, base_corner, head, view, rows, cols)
     return tile
 
 
@@ -74,8 +73,8 @@ def _wanted(
         soft = _load(targets, corner, head, other, rows, cols)
         own = tl.where(cols[None, :] == label[:, None], 1.0, soft)
         if SMOOTHING > 0:
-            is_base, is_known = (rows < corner[1])[:, None], (cols < corner[2])[None, :]
-            share = SMOOTHING / tl.where(is_known, corner[2], corner[4])
+            is_base, is_known = (rows < corner[0])[:, None], (cols < corner[1])[None, :]
+            share = SMOOTHING / tl.where(is_known, corner[1], corner[3])
             own = own * (1 - SMOOTHING) + tl.where((is_base == is_known) & (cols < W)[None, :], share, 0.0)
         total += tl.where(other != view, own, 0.0) if SWAPS else own
     return total
@@ -83,29 +82,28 @@ def _wanted(
 
 @triton.jit
 def _forward_kernel(
-    novel: tl.tensor, base: tl.tensor, targets: tl.tensor, corners: tl.tuple, labels: tl.tensor, label_stride: int,
+    novel: tl.tensor, novel_corner: tl.tuple, base: tl.tensor, base_corner: tl.tuple,
+    targets: tl.tensor, corner: tl.tuple, labels: tl.tensor, label_stride: int,
     losses: tl.tensor, log_sums: tl.tensor, masses: tl.tensor, scale: float, pair_weight: float,
     V: tl.constexpr, T: tl.constexpr, N: tl.constexpr, W: tl.constexpr, SWAPS: tl.constexpr, SMOOTHING: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_W: tl.constexpr,
 ) -> None:  # fmt: skip
-    base_rows, base_classes = corners[1][1], corners[1][2]
-    table, head, view, rows, label = _place(labels, label_stride, base_rows, V, N, BLOCK_N)
+    table, head, view, rows, label = _place(labels, label_stride, corner[0], V, N, BLOCK_N)
 
     peak = tl.full([BLOCK_N], -float("inf"), tl.float32)
     total = tl.zeros([BLOCK_N], tl.float32)
-    mass = tl.zeros([BLOCK_N], tl.float32)
-    matched = tl.zeros([BLOCK_N], tl.float32)
+    mass, matched = total, total
     for start in range(0, W, BLOCK_W):
         cols = tiles.span(start, BLOCK_W)
-        logits = scale * _logits(novel, base, corners, head, view, rows, cols)
-        wanted = _wanted(label, targets, corners[1], head, view, rows, cols, W, T, SWAPS, SMOOTHING)
+        logits = scale * _logits(novel, novel_corner, base, base_corner, head, view, rows, cols)
+        wanted = _wanted(label, targets, corner, head, view, rows, cols, W, T, SWAPS, SMOOTHING)
         peak, total = tiles.extend_log_sum(peak, total, tl.where(cols[None, :] < W, logits, -float("inf")))
         mass += tl.sum(wanted, 1)
         matched += tl.sum(wanted * tl.where(wanted == 0, 0.0, logits), 1)  # 0 times a masked logit would be NaN.
 
     log_sum = peak + tl.log(total)
     # A kernel cannot raise, so a label that is no base class shows as a loss of NaN.
-    bad_label = (rows < base_rows) & ((label < 0) | (label >= base_classes))
+    bad_label = (rows < corner[0]) & ((label < 0) | (label >= corner[1]))
     loss = tl.where(bad_label, float("nan"), (mass * log_sum - matched) * pair_weight)
     tl.store(losses + table * N + rows, loss, mask=rows < N)
     tl.store(log_sums + table * N + rows, log_sum, mask=rows < N)
@@ -118,15 +116,15 @@ def _forward_kernel(
 #     d targets_u = the sum, over the views v other than u, of g_v c (lse(z_v) - z_v) (1 - smoothing)
 @triton.jit
 def _backward_kernel(
-    novel: tl.tensor, base: tl.tensor, targets: tl.tensor, corners: tl.tuple, labels: tl.tensor, label_stride: int,
+    novel: tl.tensor, novel_corner: tl.tuple, base: tl.tensor, base_corner: tl.tuple,
+    targets: tl.tensor, corner: tl.tuple, labels: tl.tensor, label_stride: int,
     grad: tl.tensor, grad_strides: tl.tuple, log_sums: tl.tensor, masses: tl.tensor,
     base_grads: tl.tensor, novel_grad: tl.tensor, targets_grad: tl.tensor, scale: float, pair_weight: float,
     V: tl.constexpr, T: tl.constexpr, N: tl.constexpr, W: tl.constexpr, SWAPS: tl.constexpr, SMOOTHING: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_W: tl.constexpr,
 ) -> None:  # fmt: skip
     """Gradients of this view's logits and of this view's targets. The base logits get one for each head."""
-    base_rows, base_classes = corners[1][1], corners[1][2]
-    table, head, view, rows, label = _place(labels, label_stride, base_rows, V, N, BLOCK_N)
+    table, head, view, rows, label = _place(labels, label_stride, corner[0], V, N, BLOCK_N)
     row_grads = grad + head * grad_strides[0] + rows * grad_strides[2]
     g = tl.load(row_grads + view * grad_strides[1], mask=rows < N, other=0.0) * (pair_weight * scale)
     log_sum = tl.load(log_sums + table * N + rows, mask=rows < N, other=0.0)
@@ -134,24 +132,24 @@ def _backward_kernel(
 
     for start in range(0, W, BLOCK_W):
         cols = tiles.span(start, BLOCK_W)
-        logits = scale * _logits(novel, base, corners, head, view, rows, cols)
-        wanted = _wanted(label, targets, corners[1], head, view, rows, cols, W, T, SWAPS, SMOOTHING)
+        logits = scale * _logits(novel, novel_corner, base, base_corner, head, view, rows, cols)
+        wanted = _wanted(label, targets, corner, head, view, rows, cols, W, T, SWAPS, SMOOTHING)
         probabilities = tl.exp(tl.where(cols[None, :] < W, logits - log_sum[:, None], -float("inf")))
         tile = g[:, None] * (mass[:, None] * probabilities - wanted)
         if base is not None:
-            _store(base_grads, corners[2], table, rows, cols, tile)
-        _store(novel_grad, corners[0], table, rows, cols, tile)
+            _store(base_grads, base_corner, table, rows, cols, tile)
+        _store(novel_grad, novel_corner, table, rows, cols, tile)
 
-        if SWAPS and (view < T) & (start + BLOCK_W > base_classes):
+        if SWAPS and (view < T) & (start + BLOCK_W > corner[1]):
             surprise = tl.zeros([BLOCK_N, BLOCK_W], tl.float32)
             for other in range(V):
                 predicts = (rows < N) & (other != view)
                 other_g = tl.load(row_grads + other * grad_strides[1], mask=predicts, other=0.0) * pair_weight
                 other_log_sum = tl.load(log_sums + (head * V + other) * N + rows, mask=predicts, other=0.0)
-                other_logits = scale * _logits(novel, base, corners, head, other, rows, cols)
+                other_logits = scale * _logits(novel, novel_corner, base, base_corner, head, other, rows, cols)
                 cost = tl.where(other_logits == -float("inf"), 0.0, other_log_sum[:, None] - other_logits)
                 surprise += other_g[:, None] * cost * (1 - SMOOTHING)
-            _store(targets_grad, corners[1], head * T + view, rows, cols, surprise)
+            _store(targets_grad, corner, head * T + view, rows, cols, surprise)
 
 
 class Tiling(NamedTuple):
@@ -175,12 +173,14 @@ def _launch(
     how = choose("swapped_cross_entropy", (heads * views, rows, width), _CANDIDATES, novel)
     block_w = block(width, how.widest)
     block_n = block(rows, min(how.most_rows, how.most_cells // block_w), least=1)
-    corners = [(own.stride(), rows - own.shape[2], width - own.shape[3], *own.shape[2:]) for own in (novel, targets)]
-    if base is not None:
-        corners.append(((0, *base.stride()), 0, 0, *base.shape[1:]))
+
+    def at_the_end(own: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        return own, (rows - own.shape[2], width - own.shape[3], *own.shape[2:], *own.stride())
+
+    base_corner = (0,) if base is None else (0, 0, *base.shape[1:], 0, *base.stride())
     launch(
-        kernel, heads * views * cdiv(rows, block_n), novel, base, targets, tuple(corners), labels,
-        0 if labels is None else labels.stride(0), *buffers, 1 / temperature,
+        kernel, heads * views * cdiv(rows, block_n), *at_the_end(novel), base, base_corner, *at_the_end(targets),
+        labels, 0 if labels is None else labels.stride(0), *buffers, 1 / temperature,
         views / (target_views * (views - 1)) if swaps else 1.0, views, target_views, rows, width, swaps, smoothing,
         block_n, block_w, num_warps=how.warps,
     )  # fmt: skip
