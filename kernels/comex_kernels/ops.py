@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from comex_kernels import plain
-from comex_kernels.backends import Backend, select
+from comex_kernels.backends import Backend, require_indices, select
 from comex_kernels.plain.heads import packed_widths, widen
 
 
@@ -43,12 +43,9 @@ def sinkhorn(
     logits [..., N, K] -> [..., N, K]
     """
     _require_matrices(logits=logits)
-    if group is not None and logits.shape[-2] == 0:  # The other ranks wait for its sums.
-        masked_row = logits.new_full((*logits.shape[:-2], 1, logits.shape[-1]), -torch.inf)
-        plan, scales = sinkhorn(
-            masked_row, epsilon, iters, prior=prior, start=start, return_scales=True, group=group, backend=backend
-        )
-        return (plan[..., :0, :], scales) if return_scales else plan[..., :0, :]
+    has_no_rows = group is not None and logits.shape[-2] == 0
+    if has_no_rows:  # The other ranks wait for its sums.
+        logits = logits.new_full((*logits.shape[:-2], 1, logits.shape[-1]), -torch.inf)
     implementation = select(backend, logits=logits, prior=prior, start=start)
     if isinstance(epsilon, Tensor):
         if epsilon.numel() != 1:
@@ -66,6 +63,7 @@ def sinkhorn(
     columns = dict(zip(columns, broadcast, strict=True))
     arguments = logits, columns.get("prior"), columns.get("start"), float(epsilon), iters, return_scales
     plan, scales = implementation.sinkhorn(*arguments, group=group)
+    plan = plan[..., :0, :] if has_no_rows else plan
     return (plan, (scales - scales.amax(-1, keepdim=True)).squeeze(-2)) if return_scales else plan
 
 
@@ -123,13 +121,16 @@ def queue_aggregate(
     if ready is not None and (ready.dtype != torch.bool or ready.ndim != 0 or ready.device != feats.device):
         raise ValueError(f"ready must be a boolean scalar on {feats.device}")
 
+    width = packed_widths(feats.shape[-1], queue_targets.shape[-1])[1]
+    if max(queue_feats.shape[-2], feats.shape[-2]) * width >= 2**30 and implementation is not plain:
+        raise ValueError("the kernels take a queue and rows of fewer than 2**30 numbers; use backend='torch'")
+    if packed is not None:
+        shape = *_broadcast(queue_feats=queue_feats, queue_targets=queue_targets)[0].shape[:-1], 2, width
+        if (packed.shape, packed.dtype, packed.device) != (shape, torch.bfloat16, feats.device):
+            raise ValueError(f"packed must be bfloat16 {shape} on {feats.device}, as pack_queue gives it")
+
     feats, *constants = _broadcast(**tensors)
     queue_feats, queue_targets, *own = (tensor.detach() if tensor.requires_grad else tensor for tensor in constants)
-    shape = *queue_feats.shape[:-1], 2, packed_widths(feats.shape[-1], queue_targets.shape[-1])[1]
-    if packed is not None and (packed.shape, packed.dtype, packed.device) != (shape, torch.bfloat16, feats.device):
-        raise ValueError(f"packed must be bfloat16 {shape} on {feats.device}, as pack_queue gives it")
-    if max(shape[-3], feats.shape[-2]) * shape[-1] >= 2**30 and implementation is not plain:
-        raise ValueError("the kernels take a queue and rows of fewer than 2**30 numbers; use backend='torch'")
     arguments = feats, queue_feats, queue_targets, packed, own[0] if own else None, ready
     return implementation.queue_aggregate(*arguments, float(temperature), float(alpha), float(sharp))
 
@@ -180,10 +181,8 @@ def swapped_cross_entropy(
     _require_positive(temperature=temperature)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must lie between 0 and 1, not {label_smoothing}")
-    if labels is not None and labels.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"labels must be int32 or int64, not {labels.dtype}")
-    if labels is not None and labels.device != targets.device:
-        raise ValueError(f"labels is on {labels.device}, but the other arguments are on {targets.device}")
+    if labels is not None:
+        require_indices("labels", labels, targets.device)
     if not _is_expert_layout(base_logits, novel_logits, labels, targets, num_base_classes):
         shapes = _shapes(base_logits=base_logits, novel_logits=novel_logits, labels=labels, targets=targets)
         raise ValueError(

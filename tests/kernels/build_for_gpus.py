@@ -19,13 +19,15 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
-from comex_fast.methods.objective import Discovery
 from triton.backends.compiler import GPUTarget
 
 import comex_kernels
 from comex_fast import preset
 from comex_fast.data.batching.colour import Colour
+from comex_fast.methods.batch import Rows
+from comex_fast.methods.comex import ComEx
 from comex_fast.methods.experts import Experts
+from comex_fast.methods.method import Setup
 from comex_fast.methods.ops import Ops
 from comex_fast.training.op_calls import random_views
 from comex_kernels import backends, cosine_logits, queue_aggregate, sinkhorn, swapped_cross_entropy
@@ -43,10 +45,10 @@ def preset_step(name, dtype):
     config = preset(name, hidden_dim=8)  # No kernel sees the hidden layer.
     cb, cn = config.data.num_base_classes, config.data.num_novel_classes
     base_rows = round(256 * (config.schedule.base_share or cb / (cb + cn)))
-    objective = Discovery(Experts(512, cb, cn, config.architecture), config.objective, Ops.on("triton"))
+    objective = ComEx(Setup(config, Experts(512, cb, cn, config.architecture), Ops.on("triton")))
     features = torch.zeros(2, 256, 512, dtype=dtype, requires_grad=True)
     with autocast(dtype):
-        loss = objective(features, torch.zeros(base_rows, dtype=torch.long)).loss
+        loss = objective(features, Rows.unplaced(torch.zeros(base_rows, dtype=torch.long), 256 - base_rows)).loss
     loss.backward()
 
 
