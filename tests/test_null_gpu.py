@@ -46,3 +46,14 @@ def test_the_imagenet_step_is_one_graph_within_its_traffic_budget(tmp_path):
     assert 20 < counts["traffic_gb"]["encoder"] <= 23
     assert 0.3 < counts["traffic_gb"]["input"] <= 1.5
     assert 0.5 < counts["traffic_gb"]["heads"] <= 1.25
+
+
+@pytest.mark.slow
+def test_a_whole_fast_run_stays_on_its_card(tmp_path):
+    command = [sys.executable, "-m", "bench.rehearse", "--run", "cifar100-50", "--out", tmp_path / "counts.json"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0 and "replaces it" not in run.stderr, run.stderr[-6000:]
+    counts = json.loads((tmp_path / "counts.json").read_text())
+    assert counts["violations"] == 0 and counts["replays"] > 3000
+    assert 50 < counts["syncs"] <= 300 and 1000 < counts["launches"] <= 30_000
+    assert 30e6 < counts["bytes_to_host"] <= 100e6

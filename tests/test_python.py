@@ -54,6 +54,10 @@ def test_the_examples_in_the_docs(album, dinov2, tmp_path, monkeypatch):
     assert names["found"].labels_[: len(names["labels"])].tolist() == names["labels"].tolist()
     assert names["metrics"]["images"]["novel_train"] == 115
     assert len(names["ranked"]) == 3 and names["ranked"][0] == names["best"]
+    runs = {variant: seeds[0] for variant, seeds in names["summary"].runs.items()}
+    assert [run["method"] for run in runs.values()] == ["comex", "MeanTeacher"]
+    assert runs["method=MeanTeacher"]["task_aware"]["novel_train"] > 60
+    assert re.search(r"```python\n(import copy.*?)```", page, re.DOTALL)[1].count("\n") < 40
 
 
 def test_datasets_and_a_module_learn_and_open_again(tmp_path):

@@ -151,7 +151,7 @@ def test_an_unfinished_run_of_poolnet_resumes_from_its_pack_of_pixels(tmp_path):
         json.loads((root / "losses.json").read_text()),
         RunFolder(root / "run").read_config(requested=True),
     )
-    chosen = {name: begun.settings()[name] for name in begun.chosen}
+    chosen = {name: begun.values()[name] for name in begun.chosen}
     comex_fast.train(comex_fast.preset("cifar100-50", recipe="fast", **chosen))
     losses = [json.loads(line)["loss"] for line in (root / "run/log.jsonl").read_text().splitlines()]
     assert len(losses) == len(expected) and losses[:11] == pytest.approx(expected[:11], rel=2e-3)  # Its first round.
@@ -172,5 +172,5 @@ def test_a_tuned_run_of_release_0_2_answers_and_resumes_as_it_did(tmp_path):
     assert [answer.label for answer in comex_fast.load(run).predict(list(labels))] == list(labels.values())
     (run / "model.safetensors").unlink()
     begun = RunFolder(run).read_config(requested=True)
-    comex_fast.train(comex_fast.preset(recipe="tuned", **{name: begun.settings()[name] for name in begun.chosen}))
+    comex_fast.train(comex_fast.preset(recipe="tuned", **{name: begun.values()[name] for name in begun.chosen}))
     assert_trained_alike(run / "model.safetensors", STORED / "reviewed/run-tuned/model.safetensors")

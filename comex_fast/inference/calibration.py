@@ -47,15 +47,17 @@ def _regression(inputs: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, T
     optimiser = torch.optim.LBFGS([guess], max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
 
     def parts(flat: Tensor) -> tuple[Tensor, Tensor]:
-        return _SCALE * flat[:-classes].view(classes, -1), flat[-classes:]
+        return flat[:-classes].view(classes, -1), flat[-classes:]
 
     def objective() -> Tensor:
         flat = upload(guess.detach().numpy(), inputs.device).requires_grad_()
         weight, bias = parts(flat)
-        loss = cross_entropy(linear(inputs, weight, bias), labels) + _PENALTY * weight.square().sum() / len(labels)
+        penalty = _PENALTY * (_SCALE * weight).square().sum() / len(labels)
+        loss = cross_entropy(linear(inputs, _SCALE * weight, bias), labels) + penalty
         both = torch.cat([loss.detach()[None], *torch.autograd.grad(loss, flat)]).cpu()
         guess.grad = both[1:]
         return both[0]
 
     optimiser.step(objective)
-    return parts(guess.detach().to(inputs.device))
+    weight, bias = parts(guess.detach().to(inputs.device))
+    return _SCALE * weight, bias
