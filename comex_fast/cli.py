@@ -47,7 +47,6 @@ class Reopening:
 
 
 def train(arguments: list[str]) -> None:
-    """Train or resume a run. This is the default command."""
 
     defaults, arguments = _defaults(arguments)
 
@@ -71,106 +70,75 @@ def train(arguments: list[str]) -> None:
     _parse(run, "train", arguments)
 
 
-def evaluate(arguments: list[str]) -> None:
-    """Score a finished run again."""
+def evaluate(run: Positional[Path], reopening: Reopening = Reopening(), on: Path | None = None) -> None:
+    """Score a finished run again, and rewrite its metrics.json and assignments.csv.
 
-    def run(run: Positional[Path], reopening: Reopening = Reopening(), on: Path | None = None) -> None:
-        """Score a finished run again, and rewrite its metrics.json and assignments.csv.
-
-        Args:
-            on: Score it on these labelled images instead, as class folders or a CSV file. This writes nothing.
-        """
-        if metrics := api.evaluate(run, on, **reopening.settings()):
-            print(results_table(metrics))
-
-    _parse(run, "evaluate", arguments)
+    Args:
+        on: Score it on these labelled images instead, as class folders or a CSV file. This writes nothing.
+    """
+    if metrics := api.evaluate(run, on, **reopening.settings()):
+        print(results_table(metrics))
 
 
-def report(arguments: list[str]) -> None:
-    """Write a finished run's report.html again, with the names in its names.csv."""
-
-    def run(run: Positional[Path], reopening: Reopening = Reopening()) -> None:
-        """Rewrite a finished run's report.html, metrics.json and assignments.csv, with the names in its names.csv."""
-        api.evaluate(run, **reopening.settings(), report=True)
-
-    _parse(run, "report", arguments)
+def report(run: Positional[Path], reopening: Reopening = Reopening()) -> None:
+    """Rewrite a finished run's report.html, metrics.json and assignments.csv, with the names in its names.csv."""
+    api.evaluate(run, **reopening.settings(), report=True)
 
 
-def predict(arguments: list[str]) -> None:
-    """Classify image files with a finished run."""
+def predict(
+    run: Positional[Path],
+    paths: Positional[list[Path]],
+    out: Path,
+    reject_below: float = 0.0,
+    device: str = "auto",
+    top_k: int = 1,
+    reject_unfamiliar: float | None = None,
+) -> None:
+    """Classify files, and the images in folders at any depth, into a CSV file.
 
-    def run(
-        run: Positional[Path],
-        paths: Positional[list[Path]],
-        out: Path,
-        reject_below: float = 0.0,
-        device: str = "auto",
-        top_k: int = 1,
-        reject_unfamiliar: float | None = None,
-    ) -> None:
-        """Classify files, and the images in folders at any depth, into a CSV file.
+    Args:
+        reject_below: Give no label where the confidence, from 0 to 1, is below this.
+        top_k: Write this many labels for each image, the likeliest first.
+        reject_unfamiliar: Give no label to an image that is unlike all the classes. This is the share, from 0 to 1,
+            of new images of its own classes that are rejected too. None: 0.045 for a run on photos. 0 turns it off.
+    """
+    from comex_fast.jobs.predict import predict
 
-        Args:
-            reject_below: Give no label where the confidence, from 0 to 1, is below this.
-            top_k: Write this many labels for each image, the likeliest first.
-            reject_unfamiliar: Give no label to an image that is unlike all the classes. This is the share, from 0 to 1,
-                of new images of its own classes that are rejected too. None: 0.045 for a run on photos. 0 turns it off.
-        """
-        from comex_fast.jobs.predict import predict
-
-        predict(run, paths, out, device, reject_below, top_k, reject_unfamiliar)
-
-    _parse(run, "predict", arguments)
+    predict(run, paths, out, device, reject_below, top_k, reject_unfamiliar)
 
 
-def review(arguments: list[str]) -> None:
-    """Open a page to name, correct and refine a run on your own photos."""
+def review(run: Positional[Path], port: int = 0, browser: bool = True) -> None:
+    """Serve the review page on this machine only, until Ctrl-C. Each action is saved at once.
 
-    def run(run: Positional[Path], port: int = 0, browser: bool = True) -> None:
-        """Serve the review page on this machine only, until Ctrl-C. Each action is saved at once.
+    Args:
+        port: 0 takes a free one.
+        browser: Open the page in the default browser.
+    """
+    from comex_fast.jobs.review import serve
 
-        Args:
-            port: 0 takes a free one.
-            browser: Open the page in the default browser.
-        """
-        from comex_fast.jobs.review import serve
-
-        serve(run, port, browser)
-
-    _parse(run, "review", arguments)
+    serve(run, port, browser)
 
 
-def refine(arguments: list[str]) -> None:
-    """Apply names.csv and corrections.csv, take in new photos, and train again in place."""
+def refine(run: Positional[Path], add: tuple[Path, ...] = (), device: str = "auto") -> None:
+    """Apply a run's names.csv and corrections.csv, and fit its classifier again from stored features.
 
-    def run(run: Positional[Path], add: tuple[Path, ...] = (), device: str = "auto") -> None:
-        """Apply a run's names.csv and corrections.csv, and fit its classifier again from stored features.
-
-        Args:
-            add: New photos, as files or folders at any depth.
-            device: Where the new photos are encoded.
-        """
-        api.refine(run, add, device)
-
-    _parse(run, "refine", arguments)
+    Args:
+        add: New photos, as files or folders at any depth.
+        device: Where the new photos are encoded.
+    """
+    api.refine(run, add, device)
 
 
-def sort(arguments: list[str]) -> None:
-    """Copy or link a run's photos into a folder for each label."""
+def sort(run: Positional[Path], out: Path, link: bool = False) -> None:
+    """Write OUT/<label>/<file> for each photo. Run again, it moves its own copies and touches nothing else.
 
-    def run(run: Positional[Path], out: Path, link: bool = False) -> None:
-        """Write OUT/<label>/<file> for each photo. Run again, it moves its own copies and touches nothing else.
-
-        Args:
-            link: Make symbolic links in place of copies.
-        """
-        api.sort(run, out, link)
-
-    _parse(run, "sort", arguments)
+    Args:
+        link: Make symbolic links in place of copies.
+    """
+    api.sort(run, out, link)
 
 
 def sweep(arguments: list[str]) -> None:
-    """Train several seeds, the paper's ablation or a grid, and summarise them."""
 
     defaults, arguments = _defaults(arguments)
     defaults = defaults.with_settings(report=False)
@@ -197,25 +165,19 @@ def sweep(arguments: list[str]) -> None:
     _parse(run, "sweep", arguments)
 
 
-def export(arguments: list[str]) -> None:
-    """Write a run as an ONNX predictor, its encoder alone, or an official .cp file."""
+def export(run: Positional[Path], format: Literal["onnx", "encoder", "official"], out: Path) -> None:
+    """Write a run in another program's format.
 
-    def run(run: Positional[Path], format: Literal["onnx", "encoder", "official"], out: Path) -> None:
-        """Write a run in another program's format.
+    Args:
+        format: onnx: the predictor with its labels and preprocessing. encoder: a .pt2 file for torch.export.load.
+            official: the ComEx code's state dict.
+    """
+    from comex_fast.jobs.export import export_encoder, export_official, export_onnx
 
-        Args:
-            format: onnx: the predictor with its labels and preprocessing. encoder: a .pt2 file for torch.export.load.
-                official: the ComEx code's state dict.
-        """
-        from comex_fast.jobs.export import export_encoder, export_official, export_onnx
-
-        {"onnx": export_onnx, "encoder": export_encoder, "official": export_official}[format](run, out)
-
-    _parse(run, "export", arguments)
+    {"onnx": export_onnx, "encoder": export_encoder, "official": export_official}[format](run, out)
 
 
 def pretrain(arguments: list[str]) -> None:
-    """Pretraining, with the flags of the official main_pretrain.py."""
     config, checkpoint = official_cli.parse("pretrain", arguments)
     check_replaceable(checkpoint)
     with _own_process(config):
@@ -228,75 +190,70 @@ def pretrain(arguments: list[str]) -> None:
 
 
 def discover(arguments: list[str]) -> None:
-    """Discovery, with the flags of the official main_discover.py."""
     config, _ = official_cli.parse("discover", arguments)
     with _own_process(config):
         if metrics := api.train(config):
             print(results_table(metrics))
 
 
-def cache(arguments: list[str]) -> None:
-    """Show the size of the feature store and the file indexes, or clear them."""
+def cache(cache_dir: Path = Path(Execution.cache_dir), clear: bool = False) -> None:
+    """Show what the cache holds.
 
-    def run(cache_dir: Path = Path(Execution.cache_dir), clear: bool = False) -> None:
-        """Show what the cache holds.
+    Args:
+        clear: Empty it first. No run is harmed, but the next one reads and encodes its images again.
+    """
+    from comex_fast.jobs.cache import clear_cache, describe_cache
 
-        Args:
-            clear: Empty it first. No run is harmed, but the next one reads and encodes its images again.
-        """
-        from comex_fast.jobs.cache import clear_cache, describe_cache
-
-        if clear:
-            clear_cache(cache_dir.expanduser())
-        print(describe_cache(cache_dir.expanduser()))
-
-    _parse(run, "cache", arguments)
+    if clear:
+        clear_cache(cache_dir.expanduser())
+    print(describe_cache(cache_dir.expanduser()))
 
 
-def pack(arguments: list[str]) -> None:
-    """Write a data set as one mapped file, to train from."""
+def pack(
+    source: Positional[Path],
+    file: Positional[Path],
+    size: int | None = None,
+    pixels: bool = False,
+    workers: int | None = None,
+) -> None:
+    """Write a data set's folder as one file, for `train --data-dir FILE`. The same command resumes.
 
-    def run(
-        source: Positional[Path],
-        file: Positional[Path],
-        size: int | None = None,
-        pixels: bool = False,
-        workers: int | None = None,
-    ) -> None:
-        """Write a data set's folder as one file, for `train --data-dir FILE`. The same command resumes.
+    Args:
+        size: Shrink each picture's shorter side to this. None keeps each file's own bytes.
+        pixels: Store each picture's central square as raw pixels, which need no decoding.
+        workers: Processes. None: one for each core.
+    """
+    from comex_fast.jobs.pack import pack
 
-        Args:
-            size: Shrink each picture's shorter side to this. None keeps each file's own bytes.
-            pixels: Store each picture's central square as raw pixels, which need no decoding.
-            workers: Processes. None: one for each core.
-        """
-        from comex_fast.jobs.pack import pack
-
-        print(pack(source, file, size, pixels, workers))
-
-    _parse(run, "pack", arguments)
+    print(pack(source, file, size, pixels, workers))
 
 
-def doctor(arguments: list[str]) -> None:
-    """Check the kernels, compilation, graph capture and the decoders on this machine."""
+def doctor(device: str = "auto") -> None:
+    """Print the environment and check each fast path. The exit status is 1 if one fails."""
+    with _own_process(preset(device=device, backend="triton")):
+        from comex_fast.jobs.doctor import examine
 
-    def run(device: str = "auto") -> None:
-        """Print the environment and check each fast path. The exit status is 1 if one fails."""
-        with _own_process(preset(device=device, backend="triton")):
-            from comex_fast.jobs.doctor import examine
-
-            examine(device)
-
-    _parse(run, "doctor", arguments)
+        examine(device)
 
 
-COMMANDS = {
-    command.__name__: command
-    for command in (
-        *(train, review, refine, sort, evaluate, predict, report),
-        *(sweep, export, pack, cache, doctor, pretrain, discover),
-    )
+COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
+    "train": (train, "Train or resume a run. This is the default command."),
+    "review": (review, "Open a page to name, correct and refine a run on your own photos."),
+    "refine": (refine, "Apply names.csv and corrections.csv, take in new photos, and train again in place."),
+    "sort": (sort, "Copy or link a run's photos into a folder for each label."),
+    "evaluate": (evaluate, "Score a finished run again."),
+    "predict": (predict, "Classify image files with a finished run."),
+    "report": (report, "Write a finished run's report.html again, with the names in its names.csv."),
+    "sweep": (sweep, "Train several seeds, the paper's ablation or a grid, and summarise them."),
+    "export": (export, "Write a run as an ONNX predictor, its encoder alone, or an official .cp file."),
+    "pack": (pack, "Write a data set as one mapped file, to train from."),
+    "cache": (cache, "Show the size of the feature store and the file indexes, or clear them."),
+    "doctor": (doctor, "Check the kernels, compilation, graph capture and the decoders on this machine."),
+    "pretrain": (pretrain, "Pretraining, with the flags of the official main_pretrain.py."),
+    "discover": (discover, "Discovery, with the flags of the official main_discover.py."),
 }
+# These take the words as they were typed. For the others, tyro makes the flags from the function's parameters.
+_PARSE_THEIR_OWN = (train, sweep, pretrain, discover)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -314,7 +271,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise InputError(f"there is no command {name!r}; choose from {', '.join(COMMANDS)}")
         if any("\0" in word for word in arguments):
             raise InputError("an argument holds a NUL character")
-        COMMANDS[name](arguments)
+        command, _ = COMMANDS[name]
+        if command in _PARSE_THEIR_OWN:
+            command(arguments)
+        else:
+            _parse(command, name, arguments)
     except Stopped as stop:
         return _fail(stop, 128 + stop.signal_number)
     except KeyboardInterrupt:
@@ -404,7 +365,7 @@ def _parse(run: Callable[..., None], command: str, arguments: list[str]) -> None
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<10}{command.__doc__}" for name, command in COMMANDS.items())
+    commands = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
     return (
         f"usage: {PROGRAM} [COMMAND] [OPTIONS]\n\nNovel class discovery by the ComEx method.\n\n{commands}\n\n"
         f"Presets: {', '.join(PRESETS)}\n`{PROGRAM} COMMAND --help` lists a command's options."
