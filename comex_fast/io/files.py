@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -136,14 +137,30 @@ def own_output(path: Path) -> Iterator[None]:
     check_replaceable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     yield
-    note_as_written(path)
+    _note_as_written(path)
+
+
+@contextmanager
+def keeping_edits(path: Path) -> Iterator[None]:
+    """The block rewrites `path`. If the file is not as the run last wrote it, a numbered copy stays beside it."""
+    copy = None
+    if path.exists() and not is_as_written(path):
+        names = (path.with_stem(f"{path.stem}-edited-{number}") for number in count(1))
+        copy = next(name for name in names if not name.exists())
+        with replacing(copy) as file:
+            keep_mode(path, Path(file.name))
+            file.write(path.read_bytes())
+    yield
+    _note_as_written(path)
+    if copy and not remove_if_spare(copy, [path]):
+        logger.warning("%s may have been edited, so it is kept as %s. Only corrections.csv is applied", path, copy.name)
 
 
 def is_as_written(path: Path) -> bool:
     return _note(path).is_file() and _note(path).read_bytes() == _digest(path)
 
 
-def note_as_written(path: Path) -> None:
+def _note_as_written(path: Path) -> None:
     with replacing(_note(path)) as file:
         file.write(_digest(path))
 

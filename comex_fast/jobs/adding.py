@@ -12,6 +12,7 @@ from comex_fast.data.decoding.pictures import why_unreadable
 from comex_fast.data.finding.index import index_files, list_files
 from comex_fast.data.images import Images
 from comex_fast.errors import InputError
+from comex_fast.review.reviewing import Review
 from comex_fast.runs.folder import RunFolder
 from comex_fast.runs.manifest import HELD_OUT
 from comex_fast.runs.pile import NO_CLASS, Pile
@@ -25,7 +26,7 @@ def with_new_photos(run: RunFolder, pile: Pile, places: Sequence[Path], device: 
     stored = run.read_config()
     execution = Execution(device=device, compile=False, cuda_graph=False, cache_dir=stored.execution.cache_dir)
     config = stored.with_settings(**vars(execution))
-    found, skipped = readable_photos(places, config)
+    found, skipped = _readable_photos(places, config)
     pile, manifest = pile.found_among(found), run.read_manifest()
     held_out = manifest.digests[manifest.roles == HELD_OUT] if manifest else np.zeros(0, np.int64)
     digests, rows = np.unique(found.digests, return_index=True)
@@ -41,7 +42,7 @@ def with_new_photos(run: RunFolder, pile: Pile, places: Sequence[Path], device: 
     return pile
 
 
-def readable_photos(places: Sequence[Path], config: Config) -> tuple[Images, dict[str, str]]:
+def _readable_photos(places: Sequence[Path], config: Config) -> tuple[Images, dict[str, str]]:
     """Those in these files and folders, and why each other file is none."""
     if missing := [str(place) for place in places if not os.path.exists(place)]:  # noqa: PTH110 (it allows a NUL)
         raise InputError(f"there is no file or folder {', '.join(missing)}")
@@ -67,3 +68,21 @@ def _encoded(run: RunFolder, config: Config, images: Images) -> tuple[Pile, dict
     photos = Pile.of(images, features, np.full(len(images), NO_CLASS), is_added=every, is_waiting=every)
     unreadable = {images.paths[row]: images.why_unreadable(row) for row in source.damaged}
     return photos.take(~np.isin(np.arange(len(images)), list(source.damaged))), unreadable
+
+
+def locate(path: str | Path, folder: Path) -> int:
+    """Look in a folder for the photos that have moved, and return how many are there. It adds no other photo."""
+    run = RunFolder(path)
+    with run.locked():
+        earlier = run.read_pile()
+        assert earlier is not None
+        images, _ = _readable_photos([folder.expanduser()], run.read_config())
+        pile = earlier.found_among(images)
+        new_paths = {new for old, new in zip(earlier.paths, pile.paths, strict=True) if new != old}
+        if not (found := len(new_paths & set(images.paths))):
+            raise InputError(f"none of the missing photos is in {folder}")
+        review = Review(run, pile)
+        with review.lock:
+            review.note_moves(earlier)
+            run.write_pile(pile)
+    return found

@@ -1,11 +1,14 @@
 """`export`: a run's weights in another program's format."""
 
+import io
+import json
 import logging
 from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 
-from comex_fast.encoders.standalone import standalone_encoder
+from comex_fast.encoders.encoder import Encoder
 from comex_fast.errors import InputError
 from comex_fast.inference.classifier import Classifier
 from comex_fast.inference.onnx_file import onnx_file
@@ -32,7 +35,7 @@ def export_encoder(path: str | Path, out: Path) -> None:
     if out.suffix != ".pt2":
         raise InputError(f"--out must name a .pt2 file, not {out}")
     encoder = Classifier(path).model.encoder
-    content = standalone_encoder(encoder)
+    content = _standalone_encoder(encoder)
     with own_output(out), replacing(out) as file:
         file.write(content)
     size = encoder.preprocessing.image_size
@@ -64,3 +67,32 @@ def export_official(path: str | Path, out: Path) -> None:
         logger.warning("Its stem neither strides nor pools, as torchvision's does. --format encoder keeps the layers")
     if config.architecture.encoder != "resnet18":
         logger.warning("The official code builds only resnet18, so it cannot use this %s", config.architecture.encoder)
+
+
+class _Standalone(nn.Module):
+    """Floats from 0 to 1 [N, 3, S, S] -> features [N, D]"""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+        for name in "mean", "std":
+            self.register_buffer(name, torch.tensor(getattr(encoder.preprocessing, name)).view(3, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.encoder((images - self.mean) / self.std)
+
+
+def _standalone_encoder(encoder: Encoder) -> bytes:
+    """What `torch.export.load` reads. It holds the layers too, so the weights cannot land in another network."""
+    size, content = encoder.preprocessing.image_size, io.BytesIO()
+    example, batch = torch.zeros(2, 3, size, size), {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(
+        _Standalone(encoder).eval().requires_grad_(False), (example,), dynamic_shapes=(batch,)
+    )
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It has this machine's paths.
+    torch.export.save(program, content, extra_files={"preprocessing.json": json.dumps(vars(encoder.preprocessing))})
+    return content.getvalue()

@@ -21,14 +21,13 @@ from comex_fast.inference.predictor import Predictor, write_answers
 from comex_fast.inference.recognising import fit_recognition
 from comex_fast.io.csv_input import PATH_COLUMN, read_table
 from comex_fast.io.csv_output import write_csv
-from comex_fast.io.files import read_json, write_json
+from comex_fast.io.files import keeping_edits, read_json, write_json
 from comex_fast.jobs.gathering import Gathered, store_held_out
 from comex_fast.jobs.present_labels import with_present_labels
 from comex_fast.methods.model import Model
 from comex_fast.report.findings import Findings
 from comex_fast.report.groups import collapse_warning
 from comex_fast.review.sorting import NO_LABEL
-from comex_fast.runs.edits import keeping_edits
 from comex_fast.runs.folder import RunFolder, read_clusters, read_survey, write_tensors
 from comex_fast.runs.pile import DISCARDED, Pile, describe_missing
 from comex_fast.training.loggers import read_log

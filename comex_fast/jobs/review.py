@@ -41,7 +41,7 @@ def start_server(path: Path, port: int) -> "tuple[BaseWSGIServer, str]":
         raise InputError(f"--port must be from 0 to 65535, not {port}")
     from werkzeug.serving import make_server
 
-    from comex_fast.jobs.locating import locate
+    from comex_fast.jobs.adding import locate
     from comex_fast.jobs.refine import open_review, refine
     from comex_fast.review.server import create_app
 

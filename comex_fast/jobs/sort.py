@@ -16,7 +16,7 @@ from comex_fast.inference.naming import DISCARD
 from comex_fast.io.csv_input import LABEL_COLUMN, PATH_COLUMN, read_table, same_name
 from comex_fast.io.csv_output import write_csv
 from comex_fast.io.files import check_replaceable, exclusively, is_as_written, own_output
-from comex_fast.jobs.locating import locate
+from comex_fast.jobs.adding import locate
 from comex_fast.jobs.sorted_folder import LONGEST_BYTES, Photo, SortedFolder
 from comex_fast.review.answer_files import PathIndex
 from comex_fast.review.reviewing import Review

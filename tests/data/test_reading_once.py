@@ -14,7 +14,7 @@ from PIL import Image
 
 from comex_fast import preset
 from comex_fast.data.batching.crops import centre_crops
-from comex_fast.data.batching.squares import central_squares
+from comex_fast.data.batching.resident import central_squares
 from comex_fast.data.batching.torch_loader import TorchLoader
 from comex_fast.data.decoding import workers
 from comex_fast.data.decoding.probing import Kind, file_digest, probe

@@ -21,7 +21,7 @@ from comex_fast import InputError
 from comex_fast.inference.naming import DISCARD, NAMES_COLUMNS
 from comex_fast.io.csv_editing import edit_table
 from comex_fast.io.csv_input import LABEL_COLUMN, PATH_COLUMN, read_table
-from comex_fast.jobs.locating import locate
+from comex_fast.jobs.adding import locate
 from comex_fast.review import views
 from helpers import contents_in, more_photos
 
