@@ -23,14 +23,14 @@ class PathIndex:
     """Finds the path that a cell means, once it has been through a CSV file and perhaps a spreadsheet."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self.exact = {_as_written(path): path for path in paths}
+        self.exact = {as_written(path): path for path in paths}
         self.loose = {_loosely(cell): path for cell, path in self.exact.items()}
 
     def find(self, cell: str) -> str | None:
-        return self.exact.get(cell := _as_written(cell)) or self.loose.get(_loosely(cell))
+        return self.exact.get(cell := as_written(cell)) or self.loose.get(_loosely(cell))
 
 
-def _as_written(path: str) -> str:
+def as_written(path: str) -> str:
     return path.encode(errors="backslashreplace").decode()
 
 

@@ -19,10 +19,8 @@ def followers(before: Sorting, after: Sorting, labels: dict[int, int | None], is
     """
     photos, row_of = after.photos, after.photos.row_of
     labelled = np.array([row_of[digest] for digest, number in labels.items() if number is not None], np.int64)
-    labelled, withdrawn = (
-        labelled[~after.is_discarded[labelled]],
-        [row_of[own] for own in labels if labels[own] is None],
-    )
+    labelled = labelled[~after.is_discarded[labelled]]
+    withdrawn = [row_of[own] for own in labels if labels[own] is None]
     if not (len(labelled) or withdrawn):
         return {}
     wanted, places = after.propagated.labels, after.places

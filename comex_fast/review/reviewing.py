@@ -17,7 +17,7 @@ from comex_fast.review.questions import IN_DOUBT, Question, next_questions
 from comex_fast.review.sorting import Photos, Sorting
 from comex_fast.review.typed_answers import Edits, changes_of
 from comex_fast.runs.folder import RunFolder
-from comex_fast.runs.journal import Changes, Entry
+from comex_fast.runs.journal import Changes
 from comex_fast.runs.pile import Pile
 from comex_fast.runs.versions import Cells, Saved, Version, cells_after, changed_cells, compare
 
@@ -89,11 +89,9 @@ class Review:
         """It undoes the class's last merge, or else parts the class in two."""
         self._act(f"the split of {label}", lambda sorting: actions.split(sorting, label))
 
-    def removed(self) -> Edits:
+    def removed(self, sorting: Sorting | None = None) -> Edits:
         """What an old copy of a file would have taken back or changed. The newer answers stand meanwhile."""
-        return self.removed_from(self.sorting())
-
-    def removed_from(self, sorting: Sorting) -> Edits:
+        sorting = sorting or self.sorting()
         outdated = self.journal.note("outdated", [[], []])
         shown = [file.cells(sorting) for file in self.files]
         parts = zip(outdated, shown, strict=True)
@@ -138,13 +136,11 @@ class Review:
             self.journal.redo()
             self._show()
 
-    def followers(self) -> list[str]:
+    def followers(self, sorting: Sorting | None = None) -> list[str]:
         """The paths of the photos that followed the last action, if that was a move or an answer."""
         with self.lock:
-            return self.followers_in(self.sorting())
-
-    def followers_in(self, sorting: Sorting) -> list[str]:
-        return [sorting.photos.pile.paths[sorting.photos.row_of[digest]] for digest in self._followers(sorting)]
+            sorting = sorting or self.sorting()
+            return [sorting.photos.pile.paths[sorting.photos.row_of[digest]] for digest in self._followers(sorting)]
 
     def take_back_followers(self) -> None:
         """Put those photos where they were. The ones that the user labelled stay."""
@@ -205,7 +201,7 @@ class Review:
 
     def _enter(self, title: str, changes: Changes, versions: dict[str, Version] | None = None, **notes: object) -> None:
         clusters = self._stored().after(changes).classes.clusters
-        self.journal.write(Entry(title, changes), versions or {}, clusters=clusters, **notes)
+        self.journal.write(title, changes, versions or {}, clusters=clusters, **notes)
 
     def _stored(self) -> Sorting:
         """By the journal alone."""
@@ -307,9 +303,7 @@ class Review:
             self.photos.take_graph_of(earlier)
         highest = int(max(pile.groups.max(), pile.first_groups.max()))
         classes = Classes(base_names, max(self.run.count_clusters(), 1 + highest - len(base_names)))
-        self._sorting, self.corrections = (
-            Sorting(self.photos, classes, Changes()),
-            CorrectionsFile(self.run, self.photos),
-        )
+        self._sorting = Sorting(self.photos, classes, Changes())
+        self.corrections = CorrectionsFile(self.run, self.photos)
         self.files: list[NamesFile | CorrectionsFile] = [NamesFile(self.run), self.corrections]
         self._stamp = stamp

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from comex_fast.io.csv_input import same_name
+from comex_fast.review.answer_files import as_written
 from comex_fast.review.questions import IN_DOUBT, Question, next_questions
 from comex_fast.review.reviewing import Review
 from comex_fast.review.sorting import Photos, Sorting
@@ -52,9 +53,9 @@ def overview(review: Review, skipped: int) -> Json:
         for label, size, count in zip(labels, sizes, doubtful, strict=True)
         if size or sorting.kind(label) == "base"
     ]
-    followers = review.followers_in(sorting)
+    followers = review.followers(sorting)
     return {
-        "title": _text(review.run.path.absolute().name),
+        "title": as_written(review.run.path.absolute().name),
         "photos": len(places),
         "doubtful": sum(doubtful),
         "added": int(pile.is_added.sum()),
@@ -65,9 +66,9 @@ def overview(review: Review, skipped: int) -> Json:
         "redo": review.redoable(),
         "followed": len(followers),
         "followers": [_photo(sorting, path) for path in followers[:_MOST_FOLLOWERS]],
-        "removed": len(review.removed_from(sorting)),
-        "missing": _text(describe_missing(pile, sorting.is_free & ~sorting.is_discarded)),
-        "problems": list(map(_text, review.problems)),
+        "removed": len(review.removed(sorting)),
+        "missing": as_written(describe_missing(pile, sorting.is_free & ~sorting.is_discarded)),
+        "problems": list(map(as_written, review.problems)),
     }
 
 
@@ -105,8 +106,4 @@ def _question(sorting: Sorting, question: Question) -> Json:
 
 
 def _photo(sorting: Sorting, path: str) -> Json:
-    return {"id": ids_by_path(sorting.photos)[path], "path": _text(path)}
-
-
-def _text(name: str) -> str:
-    return name.encode(errors="backslashreplace").decode()
+    return {"id": ids_by_path(sorting.photos)[path], "path": as_written(path)}

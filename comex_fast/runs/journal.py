@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from comex_fast.errors import InputError
 from comex_fast.runs.versions import Version
@@ -49,12 +49,6 @@ class Changes:
         return type(self)(**{name: table | getattr(later, name) for name, table in vars(self).items()})
 
 
-class Entry(NamedTuple):
-    title: str
-    """What Undo calls it. One without a title cannot be undone."""
-    changes: Changes
-
-
 class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -87,11 +81,14 @@ class Journal:
         rows = self._query("SELECT value FROM notes WHERE name = ?", name)
         return json.loads(rows[0][0]) if rows else default
 
-    def write(self, entry: Entry | None = None, versions: Mapping[str, Version] = {}, **notes: Any) -> None:
+    def write(
+        self, title: str = "", changes: Changes = Changes(), versions: Mapping[str, Version] = {}, **notes: Any
+    ) -> None:
+        """The `changes` make an entry, which Undo calls by its `title`. One without a title cannot be undone."""
         with self._transaction() as database:
-            if entry and entry.changes:
-                tables = {name: list(table.items()) for name, table in vars(entry.changes).items()}
-                values = json.dumps(entry.title), json.dumps(tables)
+            if changes:
+                tables = {name: list(table.items()) for name, table in vars(changes).items()}
+                values = json.dumps(title), json.dumps(tables)
                 database.execute("UPDATE entries SET is_undone = 1 WHERE is_undone = ?", [_REDOABLE])
                 database.execute("INSERT INTO entries (title, changes) VALUES (?, ?)", values)
             for file, (cells, is_typed) in versions.items():
