@@ -22,7 +22,7 @@ from comex_fast.discovery.constants import Constants
 from comex_fast.discovery.joining import joined
 from comex_fast.discovery.search import cut, neighbour_graph, settle
 from comex_fast.discovery.space import Space
-from comex_fast.evaluation.pile import with_known_labels_fixed
+from comex_fast.evaluation.pile import under_own_names
 from comex_fast.io.tables import markdown_table
 
 # The deviation of each constant's logarithm among the candidates. A cut is slow, so several candidates share one.
@@ -59,7 +59,7 @@ class Trial:
         groups = settle(self.units, graph, self.given, groups, None, constants)
         groups = joined(self.features, self.units, self.given, groups)
         is_free, known = self.given < 0, int(self.given.max()) + 1
-        return with_known_labels_fixed(groups[is_free], self.truth[is_free], known), int(groups.max()) + 1 - known
+        return under_own_names(groups[is_free], self.truth[is_free], known)["all"], int(groups.max()) + 1 - known
 
 
 def outcomes(piles: list[Pile], candidates: list[Constants]) -> np.ndarray:

@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 import comex_fast
 from bench.photos import ALBUMS, Album
-from comex_fast.evaluation.pile import seeded_kmeans, with_known_labels_fixed
+from comex_fast.evaluation.pile import seeded_kmeans, under_own_names
 from comex_fast.io.tables import markdown_table
 
 FOLDERS = {"caltech": "caltech/classes", "grocery": "grocery", "imagenet-mini": "imagenet-mini/train", "steel": "steel"}
@@ -116,7 +116,7 @@ def _accuracies(pile: Pile) -> list[float]:
     units = estimated.centres_.space.place(torch.from_numpy(features)).numpy()
     baseline = seeded_kmeans(units[~is_free], given[~is_free], units[is_free], new, 0)
     first, *others = (
-        with_known_labels_fixed(answers, truth[is_free], known)
+        under_own_names(answers, truth[is_free], known)["all"]
         for answers in (estimated.labels_[is_free], told.labels_[is_free], baseline)
     )
     return [first, estimated.num_novel_classes_, *others]
@@ -160,5 +160,5 @@ def _at_scale(rows: int) -> list[Any]:
     began = time.perf_counter()
     found = comex_fast.Discoverer().fit(features, given)
     seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-    accuracy = with_known_labels_fixed(found.labels_[given < 0], truth[given < 0], 20)
+    accuracy = under_own_names(found.labels_[given < 0], truth[given < 0], 20)["all"]
     return [seconds, peak, accuracy, found.num_novel_classes_]

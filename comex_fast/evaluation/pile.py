@@ -29,11 +29,6 @@ def under_own_names(
     return _percent_right(answers, labels, num_base, {**named} | {number: number for number in range(num_base)})
 
 
-def with_known_labels_fixed(answers: np.ndarray, labels: np.ndarray, num_base: int) -> float:
-    """That score for all images."""
-    return under_own_names(answers, labels, num_base)["all"]
-
-
 def named_answers(answer_names: list[str], class_names: list[str]) -> dict[int, int]:
     """For each answer that has a name, the class of that name, or a number that no class has."""
     numbers = {same_name(name): number for number, name in enumerate(class_names)}

@@ -112,11 +112,9 @@ def store_held_out(run: RunFolder, gathered: Gathered) -> None:
 def _checked(run: RunFolder, pile: Pile) -> Pile:
     """Refuse to go on without added photos, where assignments.csv is the only record of them that is left."""
     has_added = run.old_refinement.exists() or run.journal.note("has_added", False)
-    listed = (
-        [path for _, (path,) in read_table(run.assignments, PATH_COLUMN)]
-        if has_added and run.assignments.exists()
-        else []
-    )
+    if not (has_added and run.assignments.exists()):
+        return pile
+    listed = [path for _, (path,) in read_table(run.assignments, PATH_COLUMN)]
     index, names = PathIndex(pile.paths), {path.rpartition(os.sep)[2] for path in pile.paths}
     if lost := [path for path in listed if not index.find(path) and path.rpartition(os.sep)[2] not in names]:
         raise InputError(

@@ -19,7 +19,6 @@ from comex_fast.evaluation.scoring import Labelled, score_baselines, score_run, 
 from comex_fast.inference.naming import DISCARD, Classes, Naming
 from comex_fast.inference.predictor import Predictor, write_answers
 from comex_fast.inference.recognising import fit_recognition
-from comex_fast.io.csv_input import PATH_COLUMN, read_table
 from comex_fast.io.csv_output import write_csv
 from comex_fast.io.files import keeping_edits, read_json, write_json
 from comex_fast.jobs.gathering import Gathered, store_held_out
@@ -146,13 +145,7 @@ def _places(predictor: Predictor, listed: Pile) -> np.ndarray:
 
 def _write_skipped(run: RunFolder, gathered: Gathered, pile: Pile) -> int:
     """With the files that `refine --add` could not read. Returns the number of all."""
-    own = gathered.skipped
-    if own is None:
-        own = (
-            dict(cells for _, cells in read_table(run.skipped, PATH_COLUMN, ("reason",)))
-            if run.skipped.exists()
-            else {}
-        )
+    own = run.read_skipped() if gathered.skipped is None else gathered.skipped
     skipped = own | run.journal.note("skipped", {})
     for path in skipped.keys() & set(pile.paths):  # It has been mended and added since.
         del skipped[path]

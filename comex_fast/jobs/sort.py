@@ -53,10 +53,8 @@ def sort(path: str | Path, out: Path, link: bool = False) -> dict[str, int]:
         if folder.moved_originals and run.pile.exists():
             with suppress(InputError):  # The page and `refine --add` can find them later.
                 locate(run.path, out)
-    listed = read_table(run.skipped, PATH_COLUMN, ("reason",)) if run.skipped.exists() else []
-    skipped = {path: reason for _, (path, reason) in listed}
     faults = {str(photo.path): photo.fault or "its file has moved" for photo in unplaced}
-    _list_skipped(out / _SKIPPED, skipped | faults, run)
+    _list_skipped(out / _SKIPPED, run.read_skipped() | faults, run)
 
     sizes = Counter(file.parent.name for file in placed)
     if others := [str(file) for file in sorted(out.glob("*/[!.]*")) if file not in placed]:

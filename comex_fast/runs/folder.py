@@ -17,6 +17,7 @@ from comex_fast.discovery.survey import Survey
 from comex_fast.encoders.encoder import Encoder
 from comex_fast.encoders.from_scratch import FROM_SCRATCH
 from comex_fast.errors import InputError, TrainingError
+from comex_fast.io.csv_input import PATH_COLUMN, read_table
 from comex_fast.io.files import check_replaceable, exclusively, read_json, remove_abandoned, replacing, write_json
 from comex_fast.machine.transfer import to_host
 from comex_fast.methods.model import HEAD_PARTS, Model, ModelWithHeads, finished_model
@@ -62,16 +63,13 @@ class RunFolder:
         self.old_familiarity = self.path / "familiarity.safetensors"
         self.old_refinement = self.path / "refinement.safetensors"
         self.journal = Journal(self.journal_file)
+        self.ledger = Ledger(self.cost)
 
     def __str__(self) -> str:
         return str(self.path)
 
     def files(self) -> list[Path]:
         return [own for own in vars(self).values() if isinstance(own, Path)]
-
-    @property
-    def ledger(self) -> Ledger:
-        return Ledger(self.cost)
 
     @contextmanager
     def locked(self, is_writer: bool = True) -> Iterator[None]:
@@ -164,6 +162,10 @@ class RunFolder:
     def read_refined_labels(self) -> list[str]:
         """What each class was called when release 0.1 last refined the run. It is empty if that never did."""
         return _read_own(self.old_refinement, lambda tensors: unpack_names(tensors["labels"].numpy())) or []
+
+    def read_skipped(self) -> dict[str, str]:
+        rows = read_table(self.skipped, PATH_COLUMN, ("reason",)) if self.skipped.exists() else []
+        return {path: reason for _, (path, reason) in rows}
 
     def read_pile(self) -> Pile | None:
         return _read_own(self.pile, Pile.from_tensors)

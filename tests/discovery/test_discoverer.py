@@ -9,7 +9,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from comex_fast import Discoverer
 from comex_fast.discovery.familiarity import Familiarity
 from comex_fast.discovery.separation import are_halves, dip
-from comex_fast.evaluation.pile import with_known_labels_fixed
+from comex_fast.evaluation.pile import under_own_names
 from helpers import blobs
 
 
@@ -83,7 +83,7 @@ def test_the_count_of_overlapping_classes_does_not_grow_with_the_pile(size, seed
     features, truth = overlapping([100] * 5 + [size] * 5, seed)
     model = Discoverer().fit(features, np.where(truth < 5, truth, -1))
     assert model.num_novel_classes_ == 5
-    assert 85 < with_known_labels_fixed(model.labels_[truth >= 5], truth[truth >= 5], 5) < 100
+    assert 85 < under_own_names(model.labels_[truth >= 5], truth[truth >= 5], 5)["all"] < 100
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -34,8 +34,7 @@ class Loader(ABC):
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
         """One uint8 [V, N, 3, S, S], channels last, for each group of crops, all from one decode of each picture."""
 
-    @abstractmethod
-    def keep(self, rows: np.ndarray) -> None:
+    def keep(self, rows: np.ndarray) -> None:  # noqa: B027 (a loader that decodes nothing has nothing to keep)
         """Decode these pictures now and keep as many as the memory budget allows."""
 
     def resident(self) -> Tensor | None:

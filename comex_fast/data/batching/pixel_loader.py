@@ -37,17 +37,10 @@ class PixelLoader(Loader):
         """Each rank keeps every `world.size`-th picture on its card, up to `budget` bytes."""
         assert images.pack and images.pack.pixels is not None
         self.images, self.sizes, self.damaged = images, images.sizes, set()
-        self.pack, self.mapped, self.preprocessing, self.backend = (
-            images.pack,
-            images.pack.pixels,
-            preprocessing,
-            backend,
-        )
-        self.device, self.world, self.pool = (
-            machine.runtime.device,
-            machine.world,
-            ThreadPoolExecutor(machine.runtime.workers),
-        )
+        self.pack, self.mapped = images.pack, images.pack.pixels
+        self.preprocessing, self.backend = preprocessing, backend
+        self.device, self.world = machine.runtime.device, machine.world
+        self.pool = ThreadPoolExecutor(machine.runtime.workers)
         on_card = self.device.type == "cuda"
         self.prefetch = prefetch if on_card or not preprocessing.is_small else 0
         own = np.arange(len(images))[self.world.shard] if on_card else np.zeros(0, np.int64)
@@ -61,9 +54,6 @@ class PixelLoader(Loader):
         for start in with_progress(range(0, len(kept), count), "uploading", unit="batch"):
             self.kept[start : start + count] = self._from_file(kept[start : start + count])
             torch.cuda.current_stream(self.device).synchronize()  # Else the pinned buffers would pile up.
-
-    def keep(self, rows: np.ndarray) -> None:
-        """Nothing needs decoding."""
 
     def resident(self) -> Tensor | None:
         is_whole = self.preprocessing.is_small and len(self.kept) == len(self.images)

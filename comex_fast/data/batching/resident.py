@@ -25,9 +25,6 @@ class ResidentLoader(Loader):
         self.sizes, self.damaged, self.prefetch = np.full_like(images.sizes, size), decoder.damaged, 0
         self.pixels = central_squares(decoder, size)
 
-    def keep(self, rows: np.ndarray) -> None:
-        """Every picture is kept already."""
-
     def load(self, rows: np.ndarray, groups: Sequence[Crops]) -> list[Tensor]:
         return warp_each(self.pixels[upload(rows, self.device)], groups)
 

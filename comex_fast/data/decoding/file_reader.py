@@ -31,7 +31,7 @@ class FileReader:
             self.local.buffers = [_Buffer() for _ in range(1 + self.workers)]
         own, *others = self.local.buffers
         for buffer in self.local.buffers:
-            buffer.clear()
+            buffer.used = 0
 
         contents: list[np.ndarray | None] = []
         deadline = time.perf_counter() + _GRACE_SECONDS
@@ -51,9 +51,6 @@ class _Buffer:
 
     def __init__(self) -> None:
         self.memory, self.used = np.empty(_FIRST_BYTES, np.uint8), 0
-
-    def clear(self) -> None:
-        self.used = 0
 
     def read_all(self, paths: Sequence[str]) -> list[np.ndarray | None]:
         return [self.read(path) for path in paths]

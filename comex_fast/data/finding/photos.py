@@ -69,10 +69,9 @@ def _classes(data: Data, datasets: Datasets, cache_dir: Path) -> tuple[dict[str,
     """The labelled classes, and a Dataset's paths in its own order."""
     assert data.labelled
     if datasets.labelled is None:
-        classes, order = read_labelled(data.labelled, "--labelled", cache_dir), list[str]()
-    else:
-        classes, order = read_labelled_dataset(datasets.labelled, cache_dir)
-        check_one_label_each(classes)
+        return read_labelled(data.labelled, "--labelled", cache_dir), []
+    classes, order = read_labelled_dataset(datasets.labelled, cache_dir)
+    check_one_label_each(classes)
     return classes, order
 
 
