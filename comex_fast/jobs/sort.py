@@ -16,7 +16,7 @@ from comex_fast.inference.naming import DISCARD
 from comex_fast.io.csv_input import LABEL_COLUMN, PATH_COLUMN, read_table, same_name
 from comex_fast.io.csv_output import write_csv
 from comex_fast.io.files import check_replaceable, exclusively, is_as_written, own_output
-from comex_fast.jobs.locating import locate
+from comex_fast.jobs.adding import locate
 from comex_fast.jobs.sorted_folder import LONGEST_BYTES, Photo, SortedFolder
 from comex_fast.review.answer_files import PathIndex
 from comex_fast.review.reviewing import Review
@@ -53,10 +53,8 @@ def sort(path: str | Path, out: Path, link: bool = False) -> dict[str, int]:
         if folder.moved_originals and run.pile.exists():
             with suppress(InputError):  # The page and `refine --add` can find them later.
                 locate(run.path, out)
-    listed = read_table(run.skipped, PATH_COLUMN, ("reason",)) if run.skipped.exists() else []
-    skipped = {path: reason for _, (path, reason) in listed}
     faults = {str(photo.path): photo.fault or "its file has moved" for photo in unplaced}
-    _list_skipped(out / _SKIPPED, skipped | faults, run)
+    _list_skipped(out / _SKIPPED, run.read_skipped() | faults, run)
 
     sizes = Counter(file.parent.name for file in placed)
     if others := [str(file) for file in sorted(out.glob("*/[!.]*")) if file not in placed]:
