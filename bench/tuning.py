@@ -11,16 +11,16 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 import comex_fast
 from bench.piles import MOST_IN_A_CLASS, Classes, drawn_classes, table_rows
-from comex_fast.config import METHODS
 from comex_fast.io.csv_output import write_csv
 from comex_fast.io.tables import markdown_table
 from comex_fast.machine.process import keep_freed_memory
+from comex_fast.methods import catalogue
 from comex_fast.runs.folder import RunFolder
 from comex_fast.training.loggers import read_log
 
@@ -28,7 +28,7 @@ Settings = dict[str, Any]
 RUNS: dict[str, Settings] = {"frozen": {}, "tuned": {"recipe": "tuned"}}
 VARIANTS: dict[str, Settings] = {
     f"{method}, {source}": {"recipe": "tuned", "method": method, "labels_from": source, "guard": False}
-    for method in METHODS
+    for method in get_args(catalogue.Name)
     for source in ("survey", "heads")
 }
 
@@ -83,7 +83,14 @@ def guard_table(arguments: argparse.Namespace) -> str:
 
 def times_table(arguments: argparse.Namespace) -> str:
     """The epochs are of the same batches, and leave out the first steps, which compile."""
-    slow = {"recipe": "last-blocks", "tune_blocks": 1, "method": "simgcd", "batch_size": 128, "base_share": 0.5}
+    slow = {
+        "recipe": "last-blocks",
+        "tune_blocks": 1,
+        "method": "simgcd",
+        "as_in_gcd": True,
+        "batch_size": 128,
+        "base_share": 0.5,
+    }
     rows = []
     for name, settings in (RUNS | {"last-blocks": slow | {"pretrain_epochs": 0, "epochs": 2}}).items():
         with tempfile.TemporaryDirectory() as root:

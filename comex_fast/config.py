@@ -118,6 +118,11 @@ class Config:
         return self.has_mixed_pile or self.data.num_novel_classes == "auto" or not self.has_heads
 
     @property
+    def is_open(self) -> bool:
+        """Whether an image may be of no class, and the number of new classes may change."""
+        return self.surveys or bool(self.data.labelled)
+
+    @property
     def made_by(self) -> dict[str, str]:
         """What a table says of the run that made its figures."""
         method = (self.own_method or self.method) if self.trains else "none"

@@ -50,7 +50,7 @@ def score_run(
             "mean_over_heads"
         ]
         metrics["head_losses"] = model.head_losses.tolist()
-    if (config.surveys or config.data.labelled) and (is_scored := pile.labels != UNKNOWN).any():
+    if config.is_open and (is_scored := pile.labels != UNKNOWN).any():
         scored, names = (places[is_scored], pile.labels[is_scored], num_base), predictor.naming.labels
         true_names = names[:num_base] + novel_names
         # The truth may have other words for the classes than the user has, and then those are matched.
@@ -91,7 +91,7 @@ def score_baselines(predictor: Predictor, base: Labelled, pile: Labelled, earlie
         else:
             metrics["final_kmeans"] = {"novel_train": final}
             metrics["before_discovery"] = {"novel_train": max(before.values())} if before else {}
-    if config.surveys or config.data.labelled:
+    if config.is_open:
         count = len(np.unique(pile.labels[is_scored]))
         others = {"survey": earlier["survey"]} if "survey" in earlier else {}
         others |= {

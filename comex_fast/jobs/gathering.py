@@ -60,10 +60,9 @@ def gather(
     run: RunFolder, config: Config, model: Model, task: Task, truth: Truth, manifest: Manifest, source: FeatureSource
 ) -> Gathered:
     """Every rank calls this, because they share the encoding."""
-    is_open = config.surveys or config.data.labelled
     known = (
         np.arange(len(task.base))
-        if is_open
+        if config.is_open
         else _first_of_each(task.base_labels, _KNOWN_PER_CLASS * config.execution.report)
     )
     free = np.concatenate([task.novel, task.copies])

@@ -127,7 +127,7 @@ def _report(
 
 def _classifier(run: RunFolder, config: Config, model: Model, pile: Pile, class_labels: list[str]) -> Predictor:
     num_base = config.data.classes.base
-    if not (config.surveys or config.data.labelled):
+    if not config.is_open:
         return Predictor(model, config, Naming.of(class_labels, num_base))
     recognition = fit_recognition(model, config, pile, class_labels)
     write_tensors(run.classifier, recognition.state_dict())
@@ -171,8 +171,7 @@ def _metrics(run: RunFolder, predictor: Predictor, gathered: Gathered, base: Lab
                 for name in metrics
                 if has_test or name.startswith("unlabelled") or name not in earlier
             }
-    is_open = config.surveys or config.data.labelled
-    found = len(np.unique(places[places >= predictor.naming.num_base])) if is_open else config.data.classes.novel
+    found = len(np.unique(places[places >= predictor.naming.num_base])) if config.is_open else config.data.classes.novel
     metrics = metrics if found else without_novel_classes(metrics)
     return metrics | {"novel_classes": found, **config.made_by, **run.ledger.as_metrics()}
 

@@ -39,7 +39,7 @@ def build_loader(
         budget = room if execution.cache_gb is None else execution.cache_gb * 1e9
         backend = _crop_backend(preprocessing, execution, runtime)
         return PixelLoader(images, preprocessing, Machine(runtime, world), _PREFETCH, budget, backend)
-    decoder = _batch_decoder(images, preprocessing, execution, runtime) if pixels is None else None
+    decoder = _batch_decoder(images, preprocessing, runtime) if pixels is None else None
     kept_on = torch.device("cpu") if decoder is None else runtime.device
     budget = total_memory(kept_on) / 3 if execution.cache_gb is None else execution.cache_gb * 1e9
     arguments = images, runtime.device, preprocessing, runtime.workers, _PREFETCH, budget
@@ -57,9 +57,7 @@ def _crop_backend(preprocessing: Preprocessing, execution: Execution, runtime: R
     return choose_backends(faults, execution.backend).get("resized_crops", runtime.backend)
 
 
-def _batch_decoder(
-    images: Images, preprocessing: Preprocessing, execution: Execution, runtime: Runtime
-) -> Decoder | None:
+def _batch_decoder(images: Images, preprocessing: Preprocessing, runtime: Runtime) -> Decoder | None:
     """None where Pillow decodes everything."""
     if runtime.loader == "dali":
         from comex_fast.data.decoding.dali_decoder import DaliDecoder
