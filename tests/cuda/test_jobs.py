@@ -45,7 +45,10 @@ def test_a_graph_gives_the_weights_of_eager_steps_and_of_the_cpu(eager, tmp_path
     graphed = run(tmp_path / "graph", encoder_lr_scale=0.5)
     assert described(graphed)["cuda_graph"]
     assert_same_weights(graphed, eager, SAME)
-    assert_same_weights(graphed, run(tmp_path / "cpu", device="cpu", encoder_lr_scale=0.5), max(SAME, 1e-5))
+    # Over more steps, a rounding of 2e-7 tips a ReLU in half of all trials, and the weights then part by 1e-2.
+    short = {"pretrain_epochs": 0, "epochs": 1, "calibrate": False, "encoder_lr_scale": 0.5}
+    on_card, on_cpu = (run(tmp_path / device, device=device, **short) for device in ("cuda", "cpu"))
+    assert_same_weights(on_card, on_cpu, max(SAME, 1e-5))
 
 
 def test_a_rate_that_the_graph_cannot_see_would_show(eager, tmp_path, monkeypatch):
@@ -100,7 +103,7 @@ def test_every_step_after_the_warm_up_is_one_replay(counting, tmp_path):
 
 
 def test_auto_runs_every_kernel_that_passes_its_check(tmp_path):
-    small = {"batch_size": 4, "num_heads": 1, "queue_size": 4, "train_per_class": 1, "epochs": 3}
+    small = {"batch_size": 10, "num_heads": 1, "queue_size": 8, "train_per_class": 2, "epochs": 3}
     fused, plain = run(tmp_path / "auto", backend="auto", **small), run(tmp_path / "plain", **small)
     assert (described(fused)["backend"], described(fused)["replaced_kernels"]) == ("triton", [])
     assert_same_weights(fused, plain, 1e-3)
