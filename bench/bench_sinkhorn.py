@@ -41,5 +41,5 @@ def test_sinkhorn(benchmark: Any, case: str, dtype: torch.dtype, shape: str) -> 
         "official-style": loop,
         "POT": pot,
     }
-    inputs = sinkhorn_inputs(*SINKHORN_SHAPES[shape], dtype)
+    inputs = sinkhorn_inputs(*SINKHORN_SHAPES[shape], dtype=dtype)
     measure_op(benchmark, f"sinkhorn, {shape}", case, sinkhorn, others, inputs)

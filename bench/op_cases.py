@@ -47,7 +47,7 @@ def distributions(*shape: int) -> Tensor:
     return (3 * torch.randn(shape, device=DEVICE)).softmax(-1)
 
 
-def sinkhorn_inputs(problems: int, rows: int, clusters: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+def sinkhorn_inputs(problems: int, rows: int, clusters: int, *, dtype: torch.dtype = torch.float32) -> list[Tensor]:
     return [(unit_rows(problems, rows, WIDTH) @ unit_rows(clusters, WIDTH).T).to(dtype)]
 
 

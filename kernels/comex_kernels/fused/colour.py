@@ -14,7 +14,7 @@ from torch import Tensor
 
 from comex_kernels import colour_rows
 from comex_kernels.fused import colour_steps as steps
-from comex_kernels.fused.launch import block, buffer, launch
+from comex_kernels.fused.launch import architecture, block, buffer, launch
 
 COLUMNS = tl.constexpr(colour_rows.COLUMNS)
 JITTER = tl.constexpr(colour_rows.JITTER)
@@ -24,8 +24,6 @@ GREY = tl.constexpr(colour_rows.GREY)
 SOLARISE = tl.constexpr(colour_rows.SOLARISE)
 EQUALISE = tl.constexpr(colour_rows.EQUALISE)
 BLUR = tl.constexpr(colour_rows.BLUR)
-# The kernel waits for memory, and twice as many threads fit on a multiprocessor as with 128.
-_REGISTERS = 64
 
 
 @triton.jit
@@ -130,11 +128,12 @@ def forward(
     *_, may_equalise, may_blur = allowed
     planes = buffer(crops, *crops.shape, dtype=torch.uint8) if may_equalise or may_blur else None
     half_blurred = buffer(crops, *crops.shape, dtype=torch.int16) if may_blur else None
+    registers = 64 if architecture(crops) == 90 else 80  # An H100 then holds 512 views at once. Others would spill.
     launch(
         _colour_kernel, count, crops.permute(0, 2, 3, 1).contiguous(), colours.contiguous(),
         None if grain is None else grain.contiguous(), planes, half_blurred, out,
         tuple(mean), tuple(1 / spread for spread in std), height, width, tuple(allowed),
-        BLOCK=block(height * width, 1024, least=256), num_warps=8, maxnreg=_REGISTERS,
+        BLOCK=block(height * width, 1024, least=256), num_warps=8, maxnreg=registers,
     )  # fmt: skip
     return out
 

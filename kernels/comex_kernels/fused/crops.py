@@ -73,12 +73,11 @@ def _crop_kernel(
     )
 
     total = tl.zeros([BLOCK_Y, BLOCK_X], tl.float32)
-    rgb = total, total, total
+    rgb = [total, total, total]
     while x_taps > 0:
-        first, weights = tl.maximum(tl.minimum(x, width - _AT_ONCE), 0), ()  # At the edge, the four move inwards.
-        for tap in tl.static_range(_AT_ONCE):
-            weight = _weight(first + tap, x_centre, x_steepness, width, CUBIC)
-            weights += (tl.where(first + tap < x, 0.0, weight * _ONE).to(tl.int32),)
+        first = tl.maximum(tl.minimum(x, width - _AT_ONCE), 0)  # At the edge, the four move inwards.
+        weights = [_weight(first + tap, x_centre, x_steepness, width, CUBIC) * _ONE for tap in (0, 1, 2, 3)]
+        weights = [tl.where(first + tap < x, 0.0, weights[tap]).to(tl.int32) for tap in (0, 1, 2, 3)]
         row_weight = (weights[0] + weights[1] + weights[2] + weights[3]).to(tl.float32)
         y_tap = 0
         while y_tap < y_taps:
