@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from bench import null_gpu, records
-from bench.report import groups, plot, tables
+from bench.timed.report import groups, plot, tables
 from comex_fast.io.files import read_json, write_json
 
 _NOTHING_SELECTED = 5

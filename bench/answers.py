@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from scipy.cluster.hierarchy import fcluster, ward
 
 import comex_fast
-from bench.piles import FOLDERS, draw
+from bench.accuracy.piles import FOLDERS, draw
 from comex_fast.data.images import Images
 from comex_fast.inference.naming import Classes
 from comex_fast.io.tables import markdown_table
@@ -150,7 +150,7 @@ def main() -> None:
     parser.add_argument("--times", action="store_true")
     arguments = parser.parse_args()
     if arguments.times:
-        from bench.waiting import times_table
+        from bench.accuracy.waiting import times_table
 
         print(times_table())
         return

@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 import torch
 
-from bench.measure import DEVICE, ON_GPU
+from bench.timed.measure import DEVICE, ON_GPU
 from comex_fast.machine.process import keep_freed_memory
 from comex_fast.machine.runtime import hardware_name
 from comex_fast.runs.provenance import package_versions

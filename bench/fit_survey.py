@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.piles import Pile, Row, table_rows
+from bench.accuracy.piles import Pile, Row, table_rows
 from comex_fast.discovery.communities import Graph
 from comex_fast.discovery.constants import Constants
 from comex_fast.discovery.joining import joined

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from bench import null_gpu, records
-from bench.measure import DEVICE, ON_GPU
 from bench.records import RESULTS
-from bench.report import groups
-from bench.stages import NAMES, Inputs, Part, parts_of
+from bench.timed.measure import DEVICE, ON_GPU
+from bench.timed.report import groups
+from bench.timed.stages import NAMES, Inputs, Part, parts_of
 from comex_fast.io.files import read_json, write_json
 from comex_fast.machine.runtime import hardware_name, unusable_card
 from comex_fast.runs.provenance import package_versions

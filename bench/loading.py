@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.feeds import CONFIG, imagenet_feed
-from bench.measure import DEVICE, as_in_training
-from bench.pillow_views import PillowViews
-from bench.steps import ROWS
+from bench.baselines.pillow_views import PillowViews
+from bench.timed.feeds import CONFIG, imagenet_feed
+from bench.timed.measure import DEVICE, as_in_training
+from bench.timed.steps import ROWS
 from comex_fast.data.batching.colour import Colour
 from comex_fast.data.finding.index import index_folder
 from comex_fast.encoders.ops import EncoderOps

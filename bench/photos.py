@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from bench.albums import ALBUMS, Album
+from bench.accuracy.albums import ALBUMS, Album
 from comex_fast.io.files import read_json
 from comex_fast.io.tables import markdown_table
 
@@ -70,7 +70,7 @@ def main() -> None:
     if not (arguments.scale or (arguments.source and arguments.source.is_dir())):
         parser.error("give a folder of images, or --scale")
     if arguments.scale or arguments.table:
-        from bench import piles  # It loads torch, which would count towards the memory of the albums' runs.
+        from bench.accuracy import piles  # It loads torch, which would count towards the memory of the albums' runs.
 
         if options:
             parser.error(f"{options[0]} is an option of `train`, which this does not run")

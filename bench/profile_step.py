@@ -7,9 +7,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bench import null_gpu
-from bench.feeds import CONFIG
-from bench.measure import as_in_training
-from bench.steps import auto_step
+from bench.timed.feeds import CONFIG
+from bench.timed.measure import as_in_training
+from bench.timed.steps import auto_step
 from comex_fast.io.files import write_json
 from comex_fast.io.tables import markdown_table
 from comex_fast.machine.runtime import wait_for

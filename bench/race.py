@@ -22,7 +22,9 @@ _BUDGET = 0.05
 
 
 def official(data: Path, folder: Path, flags: list[str]) -> dict[str, Any]:
-    seconds = _timed(folder, ["bench.official", data, "--out", folder / "score.json", *flags, "--cache-dir", folder])
+    seconds = _timed(
+        folder, ["bench.baselines.official", data, "--out", folder / "score.json", *flags, "--cache-dir", folder]
+    )
     return {"seconds": seconds} | read_json(folder / "score.json")
 
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from bench.report import Case, share_of_limit, speed
+from bench.timed.report import Case, share_of_limit, speed
 from comex_fast.io.files import read_json, write_json
 from comex_fast.io.tables import markdown_table
 

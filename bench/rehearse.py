@@ -21,11 +21,12 @@ from sklearn.datasets import load_sample_images
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import null_gpu, traffic, whole_run
-from bench.feeds import CONFIG, imagenet_feed, packed
-from bench.measure import as_in_training
+from bench import null_gpu
+from bench.null_gpu import traffic, whole_run
 from bench.null_gpu.counters import counting
-from bench.steps import fast_step, our_step
+from bench.timed.feeds import CONFIG, imagenet_feed, packed
+from bench.timed.measure import as_in_training
+from bench.timed.steps import fast_step, our_step
 from comex_fast.io.files import read_json, write_json
 from comex_fast.machine.runtime import Runtime, has_dali
 from comex_fast.machine.world import joined

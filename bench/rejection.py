@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import comex_fast
-from bench.piles import FOLDERS
+from bench.accuracy.piles import FOLDERS
 from comex_fast.io.csv_output import write_csv
 from comex_fast.io.tables import markdown_table
 

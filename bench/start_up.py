@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench.noise_pack import write_pack
+from bench.timed.noise_pack import write_pack
 from comex_fast import preset
 from comex_fast.jobs.opening import read_task
 from comex_fast.machine.process import started

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from triton.testing import do_bench_cudagraph
 
-from bench import null_gpu, op_cases
-from bench.measure import ON_GPU
-from bench.op_cases import Op, both_ways
+from bench import null_gpu
+from bench.timed import op_cases
+from bench.timed.measure import ON_GPU
+from bench.timed.op_cases import Op, both_ways
 from comex_kernels import cosine_logits, queue_aggregate, sinkhorn, swapped_cross_entropy
 from comex_kernels.fused import tile_table
 from comex_kernels.fused.tile_table import Entry

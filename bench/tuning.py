@@ -16,7 +16,7 @@ from typing import Any, get_args
 import numpy as np
 
 import comex_fast
-from bench.piles import MOST_IN_A_CLASS, Classes, drawn_classes, table_rows
+from bench.accuracy.piles import MOST_IN_A_CLASS, Classes, drawn_classes, table_rows
 from comex_fast.io.csv_output import write_csv
 from comex_fast.io.tables import markdown_table
 from comex_fast.machine.process import keep_freed_memory

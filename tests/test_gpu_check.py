@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from bench import gpu_check
-from bench.stages import Part
+from bench.timed.stages import Part
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import comex_fast
-from bench.baseline import BaselineHeads
+from bench.baselines.baseline import BaselineHeads
 from comex_fast import InputError, official_cli, preset
 from comex_fast.cli import main
 from comex_fast.encoders.encoder import Encoder

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from bench.baseline import BaselineHeads
+from bench.baselines.baseline import BaselineHeads
 from comex_fast import Config
 from comex_fast.methods.batch import Rows
 from comex_fast.methods.comex import ComEx

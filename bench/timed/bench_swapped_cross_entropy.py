@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from bench.baseline import dense_swapped_loss
-from bench.op_cases import BASE_CLASSES, HEADS, SCALES, cases, dtypes, loss_inputs, measure_op, scales
+from bench.baselines.baseline import dense_swapped_loss
+from bench.timed.op_cases import BASE_CLASSES, HEADS, SCALES, cases, dtypes, loss_inputs, measure_op, scales
 from comex_kernels import Backend, swapped_cross_entropy
 
 

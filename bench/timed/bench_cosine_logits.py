@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, normalize
 
-from bench.op_cases import SCALES, VIEWS, cases, cosine_inputs, dtypes, measure_op, scales
+from bench.timed.op_cases import SCALES, VIEWS, cases, cosine_inputs, dtypes, measure_op, scales
 from comex_kernels import cosine_logits
 
 

@@ -37,9 +37,9 @@ def parts_of(stage: str, inputs: Inputs) -> dict[str, Part] | str:
 
     match stage:
         case "step":
-            return benchmarks("bench/bench_imagenet.py", "-k", "not fast_recipe")
+            return benchmarks("bench/timed/bench_imagenet.py", "-k", "not fast_recipe")
         case "fast":
-            return benchmarks("bench/bench_imagenet.py", "-k", "fast_recipe")
+            return benchmarks("bench/timed/bench_imagenet.py", "-k", "fast_recipe")
         case "tests":
             return _tests(inputs.is_null)
         case "ops":
@@ -61,7 +61,7 @@ def parts_of(stage: str, inputs: Inputs) -> dict[str, Part] | str:
             train += ["--out", str(inputs.run), *(_SHORT_RUN.split() if inputs.is_null else [])]
             return {"training": Part(train, inputs.run / "metrics.json", needs_values=True)}
         case "ladder":
-            return benchmarks("bench/bench_step.py")
+            return benchmarks("bench/timed/bench_step.py")
         case "loading" if inputs.jpegs:
             return {"rounds": Part(["-m", "bench.loading", str(inputs.jpegs), "--out", str(result)], result)}
     return "it needs --cifar10" if stage == "cifar10" else "it needs --jpegs"

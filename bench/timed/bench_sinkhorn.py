@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import Tensor
 
-from bench.baseline import sinkhorn_one
-from bench.op_cases import SINKHORN_SHAPES, Op, cases, dtypes, measure_op, sinkhorn_inputs
+from bench.baselines.baseline import sinkhorn_one
+from bench.timed.op_cases import SINKHORN_SHAPES, Op, cases, dtypes, measure_op, sinkhorn_inputs
 from comex_kernels import sinkhorn
 
 

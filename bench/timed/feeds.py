@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from bench.null_gpu import has_no_values
-from bench.steps import FAST_SIZE, ROWS
+from bench.timed.steps import FAST_SIZE, ROWS
 from comex_fast import Config, InputError, preset
 from comex_fast.data.batching.batch_loader import BatchLoader
 from comex_fast.data.batching.pixel_loader import PixelLoader

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import null_gpu
-from bench.noise_pack import write_pack
+from bench.timed.noise_pack import write_pack
 from comex_fast.io.files import read_json, write_json
 
 # The classes, the training and test pictures of each, and their side.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from bench.measure import DEVICE, ON_GPU
+from bench.timed.measure import DEVICE, ON_GPU
 from comex_fast.machine.runtime import wait_for
 
 

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from bench.baseline import aggregate, sharpen
-from bench.op_cases import CLUSTERS, SCALES, WIDTH, Op, cases, dtypes, measure_op, queue_inputs, scales
+from bench.baselines.baseline import aggregate, sharpen
+from bench.timed.op_cases import CLUSTERS, SCALES, WIDTH, Op, cases, dtypes, measure_op, queue_inputs, scales
 from comex_kernels import pack_queue, queue_aggregate
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from torch.utils.flop_counter import FlopCounterMode
 
-from bench import limits
-from bench.measure import DEVICE, ON_GPU, measure
 from bench.null_gpu import has_no_values
+from bench.timed import limits
+from bench.timed.measure import DEVICE, ON_GPU, measure
 from comex_fast.training.cuda_graph import WARM_UP_CALLS, Graphed
 
 HEADS, VIEWS, BASE_ROWS, NOVEL_ROWS, QUEUE, WIDTH, BASE_CLASSES, CLUSTERS = 4, 2, 128, 128, 500, 256, 50, 150

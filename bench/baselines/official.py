@@ -1,8 +1,8 @@
 """A whole run of the paper's recipe, organised as the official code organises it, and written here from the method.
 
-    python -m bench.official DATA --out FILE.json
+    python -m bench.baselines.official DATA --out FILE.json
 
-It is eager, with torchvision's ResNet-18, the heads of `bench.baseline` and a Pillow loader. It has the precision, the
+It is eager, with torchvision's ResNet-18, the heads of `bench.baselines.baseline` and a Pillow loader. It has the precision, the
 allocator, the memory layout and the schedule that our own `--recipe paper` has, and it saves no checkpoint.
 """
 
@@ -17,9 +17,9 @@ from torch.nn.functional import cross_entropy, normalize
 from torchvision.models import resnet18
 from tqdm import tqdm
 
-from bench.baseline import BaselineHeads
-from bench.measure import as_in_training
-from bench.pillow_views import PillowViews
+from bench.baselines.baseline import BaselineHeads
+from bench.baselines.pillow_views import PillowViews
+from bench.timed.measure import as_in_training
 from comex_fast.config import Config, preset
 from comex_fast.data.finding.sources import load_benchmark
 from comex_fast.data.task import Task
@@ -96,7 +96,7 @@ def novel_accuracy(config: Config) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m bench.official", description=__doc__)
+    parser = argparse.ArgumentParser("python -m bench.baselines.official", description=__doc__)
     parser.add_argument("data", help="the folder of imagenet-mini")
     parser.add_argument("--out", type=Path, required=True, help="the JSON file for the accuracy")
     parser.add_argument("--cache-dir", default=Config().execution.cache_dir)

@@ -8,9 +8,9 @@ from typing import Any
 
 import pytest
 
-from bench.feeds import CONFIG, imagenet_feed, packed
-from bench.measure import ON_GPU, as_in_training, measure
-from bench.steps import FAST, auto_step, baseline_step, fast_step, our_step
+from bench.timed.feeds import CONFIG, imagenet_feed, packed
+from bench.timed.measure import ON_GPU, as_in_training, measure
+from bench.timed.steps import FAST, auto_step, baseline_step, fast_step, our_step
 from comex_fast.training.cuda_graph import WARM_UP_CALLS
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="a step takes a CPU most of a minute")

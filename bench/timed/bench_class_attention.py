@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench.measure import DEVICE
-from bench.op_cases import cases, dtypes, measure_op, unit_rows
+from bench.timed.measure import DEVICE
+from bench.timed.op_cases import cases, dtypes, measure_op, unit_rows
 from comex_kernels import class_attention
 
 VIEWS = 256

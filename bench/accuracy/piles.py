@@ -14,7 +14,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import comex_fast
-from bench.albums import ALBUMS, Album
+from bench.accuracy.albums import ALBUMS, Album
 from comex_fast.evaluation.pile import seeded_kmeans, under_own_names
 from comex_fast.io.tables import markdown_table
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch import Tensor
 
-from bench.measure import DEVICE, ON_GPU, measure
 from bench.null_gpu import has_no_values
-from bench.steps import DIM, ROWS, baseline_heads, baseline_step, our_heads, our_step
+from bench.timed.measure import DEVICE, ON_GPU, measure
+from bench.timed.steps import DIM, ROWS, baseline_heads, baseline_step, our_heads, our_step
 from comex_fast import preset
 from comex_fast.machine.runtime import Runtime, best_precision
 from comex_fast.training.cuda_graph import WARM_UP_CALLS, Graphed, Update

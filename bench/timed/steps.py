@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.baseline import BaselineHeads
+from bench.baselines.baseline import BaselineHeads
 from bench.null_gpu import has_no_values
 from comex_fast import preset
 from comex_fast.config import Config

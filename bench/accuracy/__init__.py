@@ -1,0 +1,1 @@
+"""The data and the tables of the accuracy benchmarks."""

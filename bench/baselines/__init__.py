@@ -1,0 +1,1 @@
+"""The official-style code that ours is timed against."""

@@ -1,0 +1,1 @@
+"""The timed cases, and what they share."""
