@@ -2,7 +2,8 @@
 
     python -m bench.baselines.official DATA --out FILE.json
 
-It is eager, with torchvision's ResNet-18, the heads of `bench.baselines.baseline` and a Pillow loader. It has the precision, the
+It is eager, with torchvision's ResNet-18, the heads of `bench.baselines.baseline` and a Pillow loader. It has the
+precision, the
 allocator, the memory layout and the schedule that our own `--recipe paper` has, and it saves no checkpoint.
 """
 

@@ -25,7 +25,7 @@ class PatchWhitening(nn.Module):
         return conv2d(images, self.filters, stride=self.stride, padding=1).relu()
 
     def fit(self, images: Tensor) -> None:
-        patches = unfold(images.cpu().float(), self.filters.shape[-1], stride=self.stride).mT.flatten(0, 1).double()
+        patches = unfold(images, self.filters.shape[-1], stride=self.stride).mT.flatten(0, 1).double()
         variances, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
         strongest = (axes / (variances + _NOISE).sqrt()).T.flip(0)[: len(self.filters) // 2]
         self.filters.copy_(torch.cat([strongest, -strongest]).view(self.filters.shape))

@@ -19,12 +19,14 @@ def kmeans_clusters(features: Tensor, clusters: int, seed: int) -> np.ndarray:
 
 def all_starts_at_once(units: Tensor, clusters: int, seed: int) -> Tensor:
     """scikit-learn's algorithm, in the few large operations that suit a card. Centres are [starts, K, D]."""
-    centres, members = _first_centres(units, clusters, seed), units.new_empty(_STARTS, len(units), clusters)
+    centres, members = _first_centres(units, clusters, seed), units.new_empty(_STARTS, clusters, len(units))
+    numbers = torch.arange(clusters, device=units.device)[:, None]
     for _ in range(_MOST_ROUNDS // _ROUNDS_BETWEEN_LOOKS):
         for _ in range(_ROUNDS_BETWEEN_LOOKS):
             distances, labels = _squared_distances(units, centres).min(1)
-            counts = members.zero_().scatter_(2, labels[..., None], 1).sum(1)[..., None]
-            centres, before = torch.where(counts > 0, members.mT @ units / counts, centres), centres
+            torch.eq(labels[:, None], numbers, out=members)
+            counts = members.sum(2, keepdim=True)
+            centres, before = torch.where(counts > 0, members @ units / counts, centres), centres
         if not _have_moved(centres, before):
             break
     return labels.index_select(0, distances.sum(1).argmin()[None])[0]
@@ -42,7 +44,7 @@ def _first_centres(units: Tensor, clusters: int, seed: int) -> Tensor:
     for shares in draws.to(units.device):
         totals = nearest.cumsum(1)
         tried = units[torch.searchsorted(totals, shares * totals[:, -1:]).clamp(max=len(units) - 1)]
-        distances = _squared_distances(units, tried).clamp_(min=0).minimum(nearest[:, None])
+        distances = _squared_distances(units, tried).add_(1).clamp_(min=0).minimum(nearest[:, None])
         best = distances.sum(2).argmin(1)
         nearest = distances[starts, best]
         centres.append(tried[starts, best])
@@ -50,5 +52,6 @@ def _first_centres(units: Tensor, clusters: int, seed: int) -> Tensor:
 
 
 def _squared_distances(units: Tensor, centres: Tensor) -> Tensor:
-    """[starts, K, N]"""
-    return torch.add(1 + centres.square().sum(2, keepdim=True), centres @ units.T, alpha=-2)
+    """[starts, K, N], less the rows' own squared length of 1."""
+    flat = centres.flatten(0, 1)
+    return torch.addmm(flat.square().sum(1, keepdim=True), flat, units.T, alpha=-2).unflatten(0, centres.shape[:2])

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 PLAIN = 0
 """The view that evaluation and prediction take. Those from 1 on are augmented."""
 BATCH = 64
-_LARGEST_BATCH = 8192
+_LARGEST_BATCH = 16_384
 # A card has room for a batch's activations if it has this many bytes for each of its pixels.
 _BYTES_PER_PIXEL = 8000
 _RETURN_MEMORY_EVERY = 16

@@ -44,7 +44,7 @@ def fit_patch_whitening(model: Model, config: Config, feed: Feed, task: Task) ->
     rows = np.random.default_rng(config.schedule.seed).permutation(np.concatenate([task.base, task.novel]))
     rows = rows[: max(16, _WHITENED_PIXELS // encoder.preprocessing.image_size**2)]
     ((crops,),) = loader.load(rows, [evaluation_crops(loader.sizes[rows], encoder.preprocessing)])
-    layers[0].fit(standardise(crops, encoder.preprocessing))
+    layers[0].fit(standardise(crops.cpu(), encoder.preprocessing))
 
 
 def take_survey(feed: Feed, task: Task, requested: Config) -> Survey:

@@ -35,7 +35,7 @@ def tsne(vectors: np.ndarray, places: np.ndarray) -> str:
     # After a collapse the rows are equal, and t-SNE cannot start from a spread of zero.
     vectors = vectors + rng.normal(scale=1e-4, size=vectors.shape).astype(np.float32)
     perplexity = min(30, max(1, (len(vectors) - 1) / 3))
-    points = TSNE(perplexity=perplexity, max_iter=400, random_state=0).fit_transform(vectors)
+    points = TSNE(perplexity=perplexity, max_iter=400, angle=0.8, random_state=0).fit_transform(vectors)
     axes.scatter(points[:, 0], points[:, 1], s=9, c=[colour(place) for place in places.tolist()], linewidths=0)
     if len(present := np.unique(places)) <= _MOST_LETTERED:
         for place in present:

@@ -1,5 +1,6 @@
 """Fills the report's template."""
 
+import copy
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -84,8 +85,8 @@ def _encoder_name(config: Config) -> str:
 @torch.no_grad()
 def _units(predictor: Predictor, features: Tensor, known: Labelled) -> tuple[np.ndarray, np.ndarray]:
     """The pile's features and the known classes' centres, as centred unit vectors."""
-    model = predictor.model
-    pile, base = (normalize(model.whitening(part.to(model.device)).cpu()) for part in (features, known.features))
+    whitening = copy.deepcopy(predictor.model.whitening).cpu()
+    pile, base = (normalize(whitening(part)) for part in (features, known.features))
     mean, labels = (pile.mean(0) + base.mean(0)) / 2, torch.from_numpy(known.labels)
     centres = torch.zeros(predictor.naming.num_base, base.shape[1]).index_add_(0, labels, base - mean)
     return normalize(pile.sub_(mean)).numpy(), normalize(centres).numpy()

@@ -70,8 +70,10 @@ def fit(
                 figures = score(int(step.totals[1:].argmin())) if score and round_ended else {}
                 progress.report(done, step.totals, figures)
             if save:
-                with clock.saving():
-                    _save(phase, step, done, run, world)
+                _check_weights(phase, step, epoch)
+                if stop or due or phase.sampler.novel_rows:  # Pretraining's weights get a file of their own at once.
+                    with clock.saving():
+                        _save(phase, step, done, run, world)
                 if world.is_first:
                     run.ledger.enter(phase.name, seconds=time.perf_counter() - began)
             if stop:
@@ -81,13 +83,16 @@ def fit(
     return step.totals[1:] / steps_per_epoch
 
 
+def _check_weights(phase: Phase, step: Step, epoch: int) -> None:
+    """A finite loss does not show that the update after it was finite."""
+    sums = [tensor.sum(dtype=torch.float32) for tensor in step.learner.state_dict().values()]
+    if (~torch.stack(sums).isfinite()).any():
+        raise diverged(phase, epoch, "the weights")
+
+
 def _save(phase: Phase, step: Step, done: int, run: RunFolder, world: World) -> None:
-    state = step.state_dict()
-    # A finite loss does not show that the update after it was finite.
-    if not torch.stack([tensor.isfinite().all() for tensor in state["learner"].values()]).all():
-        raise diverged(phase, (done - 1) // phase.sampler.steps_per_epoch, "the weights")
     if world.is_first:
-        run.write_checkpoint({"phase": phase.name, "step": done, **state})
+        run.write_checkpoint({"phase": phase.name, "step": done, **step.state_dict()})
     world.barrier()
 
 

@@ -65,12 +65,13 @@ def _resized_crops(rng: np.random.Generator, sizes: np.ndarray, views: int, area
     shape = views, len(sizes), _ATTEMPTS
     pixels = rng.uniform(*area, shape) * sizes.prod(1)[:, None]
     aspect = _ASPECT ** rng.uniform(-1, 1, shape)
-    attempts = np.sqrt(np.stack([pixels * aspect, pixels / aspect], -1)).round()
-    fits = ((attempts >= 1) & (attempts <= sizes[:, None])).all(-1)
-    first_fit = np.take_along_axis(attempts, fits.argmax(-1)[..., None, None], 2)[:, :, 0]
+    widths, heights = np.sqrt(pixels * aspect).round(), np.sqrt(pixels / aspect).round()
+    fits = (widths >= 1) & (widths <= sizes[:, :1]) & (heights >= 1) & (heights <= sizes[:, 1:])
+    first = *np.indices(shape[:2], sparse=True), fits.argmax(-1)
+    first_fit = np.stack([widths[first], heights[first]], -1)
 
     # Where no attempt fits, take the largest central crop of an allowed aspect.
-    found = fits.any(-1, keepdims=True)
+    found = fits[first][..., None]
     extent = np.where(found, first_fit, np.minimum(sizes, (sizes[:, ::-1] * _ASPECT).round()))
     room = sizes - extent
     start = np.where(found, np.floor(rng.random(room.shape) * (room + 1)), room // 2)

@@ -42,7 +42,6 @@ class PixelLoader(Loader):
         self.device, self.world = machine.runtime.device, machine.world
         self.pool = ThreadPoolExecutor(machine.runtime.workers)
         on_card = self.device.type == "cuda"
-        self.prefetch = prefetch if on_card or not preprocessing.is_small else 0
         own = np.arange(len(images))[self.world.shard] if on_card else np.zeros(0, np.int64)
         kept = own[: int(budget // self.mapped[0].nbytes)]
         if len(kept) < len(own):
@@ -50,6 +49,7 @@ class PixelLoader(Loader):
         self.slots = np.full(len(images), -1)
         self.slots[kept] = np.arange(len(kept))
         self.kept = torch.empty(len(kept), *self.mapped.shape[1:], dtype=torch.uint8, device=self.device)
+        self.prefetch = 0 if preprocessing.is_small and (len(kept) == len(images) or not on_card) else prefetch
         count = max(1, _BYTES_AT_ONCE // self.mapped[0].nbytes)
         for start in with_progress(range(0, len(kept), count), "uploading", unit="batch"):
             self.kept[start : start + count] = self._from_file(kept[start : start + count])

@@ -33,7 +33,12 @@ class ResidentLoader(Loader):
 
 
 def warp_each(pictures: Tensor, groups: Sequence[Crops]) -> list[Tensor]:
-    return [warp(pictures, *(upload(part, pictures.device) for part in geometry(crops))) for crops in groups]
+    def views(crops: Crops) -> Tensor:
+        if crops.size == pictures.shape[-1] and (crops.boxes == (0, 0, 1, 1)).all() and not crops.angles.any():
+            return pictures.contiguous(memory_format=torch.channels_last).expand(len(crops.boxes), -1, -1, -1, -1)
+        return warp(pictures, *(upload(part, pictures.device) for part in geometry(crops)))
+
+    return list(map(views, groups))
 
 
 def geometry(crops: Crops) -> tuple[np.ndarray, np.ndarray]:
