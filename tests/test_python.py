@@ -93,7 +93,8 @@ def test_an_extra_loss_is_added_to_each_step_of_discovery(tmp_path):
     shapes = []
 
     def constant(batch):
-        shapes.append([list(part.shape) for part in batch])
+        parts = batch.features, batch.logits, batch.labels, batch.indices, batch.epoch, batch.projections
+        shapes.append([list(part.shape) for part in parts])
         return torch.tensor(10.0)
 
     def discovery_losses(name):

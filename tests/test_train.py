@@ -16,6 +16,7 @@ import comex_fast
 from comex_fast.cli import main
 from comex_fast.config import Config
 from comex_fast.runs.folder import write_tensors
+from comex_fast.settings import checks
 from comex_fast.settings.presets import PRESETS
 from helpers import PROGRAM, assert_same_weights, needs_triton, photo, tiny, tiny_flags, write_tree
 
@@ -179,7 +180,7 @@ def test_estimate_projects_the_run_and_writes_nothing(tmp_path, capsys, monkeypa
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_is_valid(name):
-    assert comex_fast.checks.check(comex_fast.preset(name)) is None
+    assert checks.check(comex_fast.preset(name)) is None
 
 
 def test_the_real_wandb_client_takes_the_log(tmp_path, monkeypatch):

@@ -63,8 +63,13 @@ def _search_for_as_long_as_allowed() -> None:
         for _ in range(optimiser.defaults["max_eval"]):
             objective()
 
-    torch.optim.LBFGS.step = step  # type: ignore[method-assign, assignment]
-    kmeans._have_moved = lambda centres, before: bool((centres != before).any()) or True
+    def have_moved(centres: torch.Tensor, before: torch.Tensor) -> bool:
+        look(centres, before)
+        return True
+
+    look = kmeans._have_moved
+    torch.optim.LBFGS.step = step  # type: ignore[method-assign]
+    kmeans._have_moved = have_moved
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ def all_starts_at_once(units: Tensor, clusters: int, seed: int) -> Tensor:
         for _ in range(_ROUNDS_BETWEEN_LOOKS):
             distances, labels = _squared_distances(units, centres).min(1)
             torch.eq(labels[:, None], numbers, out=members)
-            counts = members.sum(2, keepdim=True)
-            centres, before = torch.where(counts > 0, members @ units / counts, centres), centres
+            # A cluster that has lost its rows starts again from the origin, which is near to the rows that fit worst.
+            centres, before = members @ units / members.sum(2, keepdim=True).clamp_(min=1), centres
         if not _have_moved(centres, before):
             break
     return labels.index_select(0, distances.sum(1).argmin()[None])[0]

@@ -16,6 +16,7 @@ from comex_fast.methods.method import Method
 from comex_fast.runs.folder import RunFolder
 from comex_fast.settings.groups import DATASET, MODULE
 
+_LIBRARIES = ("comex_fast", "torch", "builtins")
 _PHRASES = {"extra_loss": "an extra loss", "targets": "targets of its own", "method": "a method of its own"}
 
 
@@ -79,7 +80,7 @@ def _essence(value: Any, depth: int = 3) -> Any:
     elif inspect.ismethod(value):
         parts = value.__func__, value.__self__
     elif inspect.isclass(value):
-        kinds = (kind for kind in value.__mro__ if not kind.__module__.startswith(("comex_fast", "torch", "builtins")))
+        kinds = (kind for kind in value.__mro__ if kind.__module__.partition(".")[0] not in _LIBRARIES)
         members = (item for kind in kinds for item in vars(kind).items())
         is_method = issubclass(value, Method)
         parts = tuple(item for item in members if is_method and (item[0] == "__init__" or item[0][:2] != "__"))

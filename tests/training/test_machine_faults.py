@@ -78,7 +78,8 @@ def test_each_phase_chooses_its_kernels_at_each_of_its_sizes(tmp_path, monkeypat
     monkeypatch.setattr(kernel_choice, "encoder_faults", faults)
     with trainer_for(tiny(tmp_path, **settings)) as (trainer, task):
         phases = [plan(task, config, 1) for plan in (plan_pretraining, plan_discovery)]
-        choice = kernel_choice.choose_encoder_kernels(trainer.model, phases, config, trainer.machine)
+        checks = [kernel_choice.encoder_checks(trainer.model, phase, config, trainer.machine)[0] for phase in phases]
+        choice = kernel_choice.begin(checks, config, trainer.machine)()
     assert sizes == [[24], [8, 16, 24]]
     assert choice.replaced == {"pretraining": {"colour_views": "torch"}, "discovery": {}}
 
