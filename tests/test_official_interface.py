@@ -34,7 +34,7 @@ def test_the_papers_command_is_the_papers_preset():
 def test_official_defaults_and_uno_names():
     line = "--dataset ImageNet --imagenet_split B --num_labeled_classes 882 --num_unlabeled_classes 30"
     line += f" --entity lab {DISCOVER}"
-    settings = official_cli.parse("discover", line.split())[0].settings()
+    settings = official_cli.parse("discover", line.split())[0].values()
     expected = {
         "imagenet_split": "b",
         "num_base_classes": 882,

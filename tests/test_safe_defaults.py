@@ -12,6 +12,7 @@ import pytest
 
 import comex_fast
 from comex_fast import InputError, preset
+from comex_fast.data.finding import index
 from comex_fast.features import sources
 from helpers import (
     KNOWN,
@@ -152,6 +153,8 @@ def test_a_folder_that_is_away_for_a_while_stops_the_run_so_that_it_resumes(away
         album_config(root, dinov2, root / "run", cache_dir=tmp_path / "cache"),
         sources.StoredFeatures._encode,
     )
+
+    monkeypatch.setattr(index, "_MOST_DECODED", 0)  # As for photos of a usual size, which are read again.
 
     def vanishing(*arguments, **options):
         if (root / away).exists():

@@ -32,7 +32,11 @@ def survey(base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | Non
 
 
 def survey_of_new(base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | None, seed: int) -> Survey:
-    """As `survey`, for a pile that holds no known class. The base classes only teach it what to ignore."""
+    """As `survey`, for a pile that holds no known class. The base classes only teach it what to ignore.
+
+    No image is left out as clutter. A class that fills most of the pile lies near its mean, and would pass for that.
+    """
     units = without_nuisance(base, torch.from_numpy(base_labels), pile)
     found = Discoverer("auto" if count is None else count, seed % 2**32).fit(units)
-    return Survey(np.where(found.labels_ < 0, -1, found.labels_ + base_labels.max() + 1), found.num_novel_classes_)
+    clusters = np.where(found.labels_ < 0, found.predict(units), found.labels_)
+    return Survey(clusters + base_labels.max() + 1, found.num_novel_classes_)

@@ -159,7 +159,8 @@ def test_each_epoch_has_its_full_steps_and_a_new_order_and_nothing_piles_up(open
     for shade in range(12):
         Image.new("RGB", (80, 70), (20 * shade,) * 3).save(tmp_path / f"{shade:02d}.png")
     loader, rows = open_loader(tmp_path), np.arange(12)
-    sampler = Sampler.for_pretraining(Task(loader.images, rows, rows, rows[:0], [], []), Schedule(batch_size=4), 1)
+    task = Task(loader.images, rows, rows, rows[:0], [], []).numbered()
+    sampler = Sampler.for_pretraining(task, Schedule(batch_size=4), 1)
     shades, alive = [], []
     for (batch,) in prefetched(lambda draw: loader.load(draw.rows, whole(4)), sampler.draws(0, 9), 2, loader.device):
         shades += (batch[0, :, 0, 9, 9] / 20).round().int().tolist()

@@ -20,9 +20,9 @@ def test_an_encoder_gives_as_many_features_as_it_declares(name, size):
 def test_a_summary_is_the_features_and_then_what_an_image_shares_with_its_mirror(name):
     torch.manual_seed(0)
     encoder, images = FROM_SCRATCH[name](Preprocessing(image_size=16)).eval(), torch.rand(2, 3, 16, 16)
-    plain, mirrored = encoder.summary(images), encoder.summary(images.flip(3))
-    assert torch.equal(plain[:, : encoder.dim], encoder(images)) and not torch.equal(plain, mirrored)
-    assert plain.shape[1] >= 2 * encoder.dim and torch.equal(plain[:, encoder.dim :], mirrored[:, encoder.dim :])
+    (features, summary), (mirrored, mirrored_summary) = encoder.summary(images), encoder.summary(images.flip(3))
+    assert torch.equal(features, encoder(images)) and not torch.equal(features, mirrored)
+    assert summary.shape[1] >= encoder.dim and torch.equal(summary, mirrored_summary)
 
 
 def test_slimnet_takes_under_a_third_of_smallnets_arithmetic():

@@ -15,6 +15,9 @@ from torch import nn
 import comex_fast
 from comex_fast import InputError
 from comex_fast.cli import main
+from comex_fast.data import images
+from comex_fast.data.decoding import workers
+from comex_fast.data.finding import index
 from comex_fast.data.images import Images
 from comex_fast.features.encoding import BATCH
 from helpers import album_config, photo, trainer_for
@@ -64,10 +67,10 @@ def test_after_five_photos_are_added_and_one_is_edited_six_are_encoded(photos, t
 def test_a_run_encodes_only_its_new_photo_and_decodes_it_once(album, dinov2, tmp_path, encoded, monkeypatch):
     root = shutil.copytree(album, tmp_path / "album", ignore=shutil.ignore_patterns("run"))
     photo(12345, (30, 20)).save(root / "pile/new.png")
-    decoded, read = [], Images.read
-    monkeypatch.setattr(
-        Images, "read", lambda self, row, *rest: decoded.append(self.paths[row]) or read(self, row, *rest)
-    )
+    decoded, read = [], images.read_picture
+    monkeypatch.setattr(index, "_MOST_DECODED", 0)  # As for photos of a usual size, which the index does not decode.
+    for module in images, workers:
+        monkeypatch.setattr(module, "read_picture", lambda path, *rest: decoded.append(path) or read(path, *rest))
     comex_fast.train(album_config(root, dinov2, tmp_path / "run"))
     comex_fast.embed(root / "pile", dinov2, 16, device="cpu", precision="fp32")
     assert encoded == decoded == [str(root / "pile/new.png")]
