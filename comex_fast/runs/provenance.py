@@ -8,7 +8,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-_PACKAGES = ("comex-fast", "torch", "torchvision", "triton", "numpy", "pillow", "timm", "transformers")
+_PACKAGES = ["comex-fast", "torch", "torchvision", "triton", "numpy", "pillow", "timm", "transformers"]
+_PACKAGES += ["nvidia-dali-cuda120", "nvidia-dali-cuda130"]
 _CHECKOUT = Path(__file__).parent.parent.parent
 
 
@@ -17,8 +18,7 @@ def provenance() -> dict[str, Any]:
 
 
 def package_versions() -> dict[str, str]:
-    installed = {package.name.lower().replace("_", "-"): package.version for package in distributions()}
-    return {name: installed[name] for name in sorted(installed) if name in _PACKAGES or "nvidia-dali" in name}
+    return {name: package.version for name in sorted(_PACKAGES) for package in list(distributions(name=name))[:1]}
 
 
 def _commit() -> str | None:
