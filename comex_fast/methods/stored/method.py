@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from comex_fast.data.batching.sampling import Sampler
+from comex_fast.data.task import Task
 from comex_fast.discovery import whole_set
 from comex_fast.discovery.whole_set import Clusterer, assigned, without_nuisance
 from comex_fast.machine.transfer import upload
@@ -21,7 +22,7 @@ from comex_kernels import sinkhorn
 # They only give a covariance, and the heads' examples of what is not novel.
 _MOST_BASE_IMAGES = 10_000
 # The over-clusters get one, because they never predict and each of their starts costs ten times as much.
-_CLASS_STARTS = 8
+CLASS_STARTS = 8
 
 
 class StoredTargets(ExpertLoss):
@@ -75,7 +76,7 @@ class StoredTargets(ExpertLoss):
         balance = whole_set.EQUAL if is_equal else whole_set.UNEQUAL
         if classes is None and tools.surveyed is not None:
             classes = one_hot(upload(tools.surveyed, units.device), count).float()
-        cosines = clusterer.cosines(count, balance, classes, _CLASS_STARTS)
+        cosines = clusterer.cosines(count, balance, classes, CLASS_STARTS)
         starts = [assigned(cosines / epsilon, balance.in_kmeans, iterations)[0]]
         if classes is not None:
             starts.append(classes)
@@ -87,7 +88,7 @@ class StoredTargets(ExpertLoss):
         """Returns the places of some base images, and the features of those and then of every novel image."""
         task, source, seed = tools.sampler.task, tools.source, self.setup.config.schedule.seed
         assert source is not None
-        base = np.sort(np.random.default_rng(seed).permutation(len(task.base))[:_MOST_BASE_IMAGES])
+        base = base_sample(task, seed)
         features, summaries = source.summarised(np.concatenate([task.base[base], task.novel]), is_final)
         if tools.world.is_first:
             labels = torch.from_numpy(task.base_labels[base])
@@ -102,3 +103,8 @@ class StoredTargets(ExpertLoss):
                 tools.note_first_clusters(classes.argmax(1))
         tools.world.share(self.stored)
         return base, features
+
+
+def base_sample(task: Task, seed: int) -> np.ndarray:
+    """Places among the base images."""
+    return np.sort(np.random.default_rng(seed).permutation(len(task.base))[:_MOST_BASE_IMAGES])

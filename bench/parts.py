@@ -1,0 +1,92 @@
+"""What each part of the fast recipe's clustering is worth, on the pretrained encoder of a benchmark's run.
+
+    python -m bench.parts RUN [RUN ...]
+
+Each figure is the accuracy of the first clusters with one part left out, as a mean over the clustering's seeds.
+"""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from comex_fast.discovery import whole_set
+from comex_fast.discovery.matching import is_matched
+from comex_fast.discovery.whole_set import EQUAL, UNEQUAL, Balance, Clusterer, assigned, without_nuisance
+from comex_fast.features.sources import LiveFeatures
+from comex_fast.io.tables import markdown_table
+from comex_fast.jobs.opening import new_model, open_features, read_task
+from comex_fast.machine.process import keep_freed_memory, started
+from comex_fast.methods.catalogue import ComExSettings
+from comex_fast.methods.model import ModelWithHeads
+from comex_fast.methods.stored.method import CLASS_STARTS, base_sample
+from comex_fast.runs.folder import RunFolder
+
+_SEEDS = range(3)
+
+
+class Summaries(NamedTuple):
+    base: Tensor
+    base_labels: Tensor
+    novel: Tensor
+    truth: np.ndarray
+    last_width: int
+    """The last so many columns are the last layer's."""
+
+
+def summaries_of(run: RunFolder) -> Summaries:
+    config = run.read_config()
+    with started(config.execution) as machine:
+        (task, truth), model = read_task(config, machine), new_model(config, machine)
+        source = open_features(task.images, model.encoder, config, machine)
+        assert isinstance(model, ModelWithHeads) and isinstance(source, LiveFeatures)
+        run.load_pretraining(model)
+        sample = base_sample(task, config.schedule.seed)
+        base, novel = (source.summarised(rows)[1] for rows in (task.base[sample], task.novel))
+    return Summaries(base, torch.from_numpy(task.base_labels[sample]), novel, truth.novel_labels, model.encoder.dim)
+
+
+def accuracies(summaries: Summaries) -> Iterator[tuple[str, float]]:
+    base, labels, novel, truth, last = summaries
+
+    def accuracy(units: Tensor, balance: Balance = EQUAL, *, averages: bool = True, votes: bool = True) -> float:
+        clusterer, scores = Clusterer(units, len(np.unique(truth)), 0), []
+        clusterer.units = clusterer.units if averages else units
+        for seed in _SEEDS:
+            clusterer.generator.manual_seed(seed)
+            logits = clusterer.cosines(clusterer.classes, balance, None, CLASS_STARTS) / ComExSettings.sinkhorn_epsilon
+            shares = assigned(logits, balance.in_kmeans, ComExSettings.sinkhorn_iters)[0]
+            clusters = (clusterer.voted(shares, balance) if votes else shares).argmax(1)
+            scores.append(100 * is_matched(clusters.cpu().numpy(), truth - truth.min()).mean())
+        return float(np.mean(scores))
+
+    units = without_nuisance(base, labels, novel)
+    yield "Nothing", accuracy(units)
+    yield "The layers before the last", accuracy(without_nuisance(base[:, -last:], labels, novel[:, -last:]))
+    yield "The square roots", accuracy(without_nuisance(base * base.abs(), labels, novel * novel.abs()))
+    yield "The whitening and the main axes", accuracy(normalize(novel - novel.mean(0), dim=-1))
+    with patch.object(whole_set, "_HUB_DISCOUNT", 0):
+        yield "The discount of bland pictures", accuracy(units)
+    yield "The averaging with neighbours", accuracy(units, averages=False)
+    yield "The votes", accuracy(units, votes=False)
+    yield "The balance of `--equal-classes`", accuracy(units, UNEQUAL)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.parts", description=__doc__)
+    parser.add_argument("runs", type=Path, nargs="+", help="runs of --recipe fast that have finished pretraining")
+    runs = [RunFolder(path) for path in parser.parse_args().runs]
+    keep_freed_memory()
+    columns = [dict(accuracies(summaries_of(run))) for run in runs]
+    rows = [[part, *(f"{column[part]:.1f}" for column in columns)] for part in columns[0]]
+    print(markdown_table(["Left out", *(run.read_config().preset for run in runs)], rows))
+
+
+if __name__ == "__main__":
+    main()
