@@ -36,7 +36,10 @@ def answers(run):
 
 def assert_trained_alike(*files):
     """The readout is fitted after training, and the earlier fit stopped farther from its optimum."""
-    weights = ({name: own for name, own in load_file(file).items() if "readout" not in name} for file in files)
+    weights = [{name: own for name, own in load_file(file).items() if "readout" not in name} for file in files]
+    if "whitening.matrix" in weights[1]:  # Its entries reach 4,700, and their last bits depend on the processor.
+        ours, theirs = (own.pop("whitening.matrix") for own in weights)
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5 * float(theirs.abs().max()))
     torch.testing.assert_close(*weights, rtol=0, atol=1e-3)
 
 

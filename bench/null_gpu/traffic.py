@@ -74,4 +74,4 @@ def _part_of(node: Any) -> str:
     sources = " ".join(origin.meta.get("stack_trace") or "" for origin in origins)
     if "colour.py" in sources and "resnet.py" not in sources:
         return "input"
-    return "heads" if "objective.py" in sources and "embedder.py" not in sources else "encoder"
+    return "heads" if "/methods/" in sources and "embedder.py" not in sources else "encoder"

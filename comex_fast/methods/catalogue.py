@@ -100,7 +100,7 @@ def conflicts(method: str, values: dict[str, Any]) -> dict[str, object]:
         values[name] for name in ("batch_experts", "target_epochs", "small_crops")
     )
     return {
-        "--views 1 needs --target-epochs": values["views"] == 1 and not values["target_epochs"],
+        "one view of each image needs --target-epochs": values["views"] == 1 and not values["target_epochs"],
         "--target-epochs needs an encoder that trains, so no --frozen-views or --token-views": (
             values["target_epochs"] and (values["frozen_views"] or values["token_views"])
         ),

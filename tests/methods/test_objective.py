@@ -113,7 +113,7 @@ def test_the_triton_step_asks_little_of_the_device(monkeypatch, device):
     for module in kernel_guards.KERNEL_MODULES:
         monkeypatch.setattr(module, "launch", lambda kernel, *args, **options: launches.append(kernel.fn.__module__))
     totals = []
-    for heads in (1, 8):
+    for heads in (2, 8):  # One head has no gradients to sum.
         objective, _ = build(50, 50, "triton", num_heads=heads, queue_size=500)
         features = torch.randn(2, 256, DIM, device=device, requires_grad=True)
         labels = torch.randint(50, (128,), device=device)
