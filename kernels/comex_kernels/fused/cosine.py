@@ -18,7 +18,7 @@ from comex_kernels.fused.tile_table import choose
 NORM_FLOOR = tl.constexpr(plain.NORM_FLOOR)
 _CLASSES_IN_A_PART = 512
 # Where a gradient has this many programs, more parts would only add traffic.
-_ENOUGH_PROGRAMS = 1056
+_ENOUGH_PROGRAMS = 660
 
 
 @triton.jit

@@ -58,7 +58,8 @@ class _Passes:
             self.block_k = block(max(1, 2 * count * k // how.programs), min(how.cells // self.block_n, 256), least=8)
         else:
             self.block_k = block(k, _WIDEST_ROW if how.way == "rows" else _WARP_COLUMNS, least=8)
-            self.block_n = block(n, how.cells // self.block_k, least=1)
+            filling = max(8, 2 * count * n * cdiv(k, self.block_k) // how.programs)  # Taller ones leave the card idle.
+            self.block_n = block(min(n, filling), how.cells // self.block_k, least=1)
 
     def iterate(self, iters: int) -> None:
         way = self.how.way
