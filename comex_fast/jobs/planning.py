@@ -14,7 +14,8 @@ from comex_fast.jobs.opening import new_model
 from comex_fast.jobs.python_inputs import PythonInputs
 from comex_fast.machine.process import Machine
 from comex_fast.methods.model import Model, ModelWithHeads
-from comex_fast.runs.folder import RunFolder
+from comex_fast.runs.folder import RunFolder, weights_file
+from comex_fast.runs.pretraining import run_holding
 from comex_fast.runs.resuming import as_planned
 from comex_fast.settings import checks, fast_recipe
 from comex_fast.settings.bounds import MIN_IMAGE_SIZE
@@ -68,11 +69,20 @@ def _within_budget(config: Config, task: Task, machine: Machine, inputs: PythonI
     side = chosen.get("image_size") or max(MIN_IMAGE_SIZE, int(np.median(task.images.sizes[images].min(1))))
     if budget == "auto":
         budget = fast_recipe.default_budget(len(images), side)
-    config = unless_chosen(config, fast_recipe.shapes(budget, side))
+    config = unless_chosen(config, fast_recipe.shapes(budget, side) | _pretrained_shapes(config))
     config = unless_chosen(config, fast_recipe.views(config.preprocessing.image_size))
     checks.check(config)
     costs = _costs(config, task, machine, inputs)
     return unless_chosen(config, fast_recipe.rounds(budget, len(task.base) / len(images), costs))
+
+
+def _pretrained_shapes(config: Config) -> dict[str, int]:
+    """Another run's weights fit only its own encoder, whatever this budget would choose."""
+    source = config.architecture.pretrained
+    if not source or not (run := run_holding(weights_file(source))):
+        return {}
+    theirs = run.read_config()
+    return {"width": theirs.architecture.width, "image_size": theirs.preprocessing.image_size}
 
 
 def with_whole_patches(config: Config, encoder: Encoder) -> Config:

@@ -35,14 +35,19 @@ class SeenLabels(NamedTuple):
         return noted
 
 
+def run_holding(file: Path) -> RunFolder | None:
+    """The run of which these weights are a part, if any."""
+    run = RunFolder(file.parent)
+    return run if run.config.is_file() and file in run.files() else None
+
+
 def check_pretraining(source: str, task: Task, labelled_share: float) -> None:
     """A file from the official code notes nothing, and passes."""
     file = weights_file(source)
-    run = RunFolder(file.parent)
-    is_of_run = run.config.is_file() and file in run.files()
-    if (seen := SeenLabels.of_run(run) if is_of_run else _noted(file)) is None:
+    run = run_holding(file)
+    if (seen := SeenLabels.of_run(run) if run else _noted(file)) is None:
         return
-    theirs, ours = run.read_manifest() if is_of_run else None, Manifest.of(task)
+    theirs, ours = run.read_manifest() if run else None, Manifest.of(task)
     advice = "Its labels would leak into this run. Leave out --pretrained, or give one with the same labels"
     # A class is known by its images first, since its folder may have been renamed.
     if seen.base_classes != task.base_names and not (theirs and _labels(theirs) == _labels(ours)):

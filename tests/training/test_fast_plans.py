@@ -82,6 +82,13 @@ def test_unequal_classes_are_found_by_default_within_the_budget(unequal, tmp_pat
     assert 0.9 < metrics["cost"]["pflop"] / 4e-4 < 1.05
 
 
+def test_a_pretrained_run_brings_its_width_and_its_image_size(unequal, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    comex_fast.train(on_colours(unequal, first, width=48, image_size=20, epochs=0))
+    comex_fast.train(on_colours(unequal, second, pretrained=first))
+    assert (settings_of(second)["width"], settings_of(second)["image_size"]) == (48, 20)
+
+
 @pytest.mark.parametrize("settings", [{"num_novel_classes": "auto"}, {"survey": True}, {"labelled_share": 0.5}])
 def test_a_survey_keeps_the_stored_targets(unequal, tmp_path, settings):
     metrics = comex_fast.train(on_colours(unequal, tmp_path, **settings))
