@@ -48,7 +48,7 @@ def summaries_of(run: RunFolder) -> Summaries:
         assert isinstance(model, ModelWithHeads) and isinstance(source, LiveFeatures)
         run.load_pretraining(model)
         sample = base_sample(task, config.schedule.seed)
-        base, novel = (source.summarised(rows)[1] for rows in (task.base[sample], task.novel))
+        base, novel = source.summarised(task.base[sample], mirrors=False)[1], source.summarised(task.novel)[1]
     return Summaries(base, torch.from_numpy(task.base_labels[sample]), novel, truth.novel_labels, model.encoder.dim)
 
 
@@ -66,10 +66,13 @@ def accuracies(summaries: Summaries) -> Iterator[tuple[str, float]]:
             scores.append(100 * is_matched(clusters.cpu().numpy(), truth - truth.min()).mean())
         return float(np.mean(scores))
 
-    units = without_nuisance(base, labels, novel)
+    def placed(base: Tensor, novel: Tensor) -> Tensor:
+        return without_nuisance(base, labels, novel, len(np.unique(truth)))
+
+    units = placed(base, novel)
     yield "Nothing", accuracy(units)
-    yield "The layers before the last", accuracy(without_nuisance(base[:, -last:], labels, novel[:, -last:]))
-    yield "The square roots", accuracy(without_nuisance(base * base.abs(), labels, novel * novel.abs()))
+    yield "The layers before the last", accuracy(placed(base[:, -last:], novel[:, -last:]))
+    yield "The square roots", accuracy(placed(base * base.abs(), novel * novel.abs()))
     yield "The whitening and the main axes", accuracy(normalize(novel - novel.mean(0), dim=-1))
     with patch.object(whole_set, "_HUB_DISCOUNT", 0):
         yield "The discount of bland pictures", accuracy(units)

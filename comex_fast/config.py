@@ -103,6 +103,10 @@ class Config:
         return self.has_heads or not self.architecture.frozen_views
 
     @property
+    def view_size(self) -> int:
+        return self.schedule.view_size or self.preprocessing.image_size
+
+    @property
     def trains_on_images(self) -> bool:
         """Whether a step runs the whole encoder, and does not start from stored features or tokens."""
         return not (self.architecture.frozen_views or self.architecture.token_views)

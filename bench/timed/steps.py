@@ -35,8 +35,10 @@ _RATE, _MOMENTUM, _DECAY = 0.01, 0.9, 1.5e-4
 _IMAGES, _NOVEL_IMAGES, _SIDE = 1_170_000, 39_000, 375
 _FAST_SHAPES = fast_recipe.shapes(fast_recipe.default_budget(_IMAGES, _SIDE), _SIDE)
 FAST_SIZE = _FAST_SHAPES["image_size"]
-FAST = preset("imagenet-a", recipe="fast").with_settings(**_FAST_SHAPES | fast_recipe.views(FAST_SIZE))
-FAST = FAST.with_settings(batch_size=ROWS)
+FAST = preset("imagenet-a", recipe="fast").with_settings(**_FAST_SHAPES | {"batch_size": ROWS})
+FAST = FAST.with_settings(
+    view_size=fast_recipe.view_size(FAST_SIZE), base_share=fast_recipe.base_share(1 - _NOVEL_IMAGES / _IMAGES)
+)
 
 
 def baseline_heads(config: Config, device: torch.device) -> tuple[BaselineHeads, Tensor]:
@@ -108,7 +110,7 @@ def fast_step(runtime: Runtime, *, is_discovery: bool) -> tuple[Step, list[Tenso
     step.learning_rate.fill_(_RATE)
     base_rows = round(ROWS * (FAST.schedule.base_share or 1)) if is_discovery else ROWS
     rows = Rows.unplaced(torch.randint(experts.num_base, (base_rows,)).to(runtime.device), ROWS - base_rows)
-    return step, [*rows, *random_views(recipe, FAST_SIZE, ROWS, runtime.device)]
+    return step, [*rows, *random_views(recipe, FAST.view_size, ROWS, runtime.device)]
 
 
 def auto_step(config: Config, runtime: Runtime) -> tuple[Step, list[Tensor], dict[str, Any]]:

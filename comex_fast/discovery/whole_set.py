@@ -14,13 +14,15 @@ from comex_fast.discovery.neighbours import graph_degree, nearest_there
 from comex_fast.discovery.whitening import within_class_whitening
 
 _SHRINKAGE = 0.1
-AXES = 128
+_AXES_PER_CLASS, _FEWEST_AXES, _MOST_AXES = 8, 128, 512
 _NEIGHBOURS, _HUB_DISCOUNT = 20, 0.75
 # A softer plan lets the centres of kindred classes fall together.
 _EPSILON, _ITERATIONS_IN_A_ROUND = 0.02, 6
 FIRST_ROUNDS, LATER_ROUNDS = 30, 12
 # Votes are raised to this power. At 1 they would blur into one another, and at a high one the borders would not move.
 _SHARPENING, _VOTES, _ITERATIONS_IN_A_VOTE, _LEAST_VOTE = 1.4, 60, 4, 1e-6
+# Clusters that the encoder has just learnt have about this much more merit than equally good ones.
+_HEAD_START = 0.002
 # Scales never differ by more than the cells do, so with this floor nothing leaves float32's range.
 _LEAST_LOGIT = -50
 
@@ -37,11 +39,16 @@ EQUAL = Balance(1.0, 1.0)
 UNEQUAL = Balance(0.0, 0.3)
 
 
-def without_nuisance(base: Tensor, labels: Tensor, novel: Tensor) -> Tensor:
+def axes_for(classes: int) -> int:
+    """Weak axes tell many kindred classes apart. With few classes, they only blur the neighbours."""
+    return min(max(_FEWEST_AXES, _AXES_PER_CLASS * classes), _MOST_AXES)
+
+
+def without_nuisance(base: Tensor, labels: Tensor, novel: Tensor, classes: int = 0) -> Tensor:
     """The novel rows [Nn, D] as unit rows [Nn, axes]. What varies within a base class is nuisance in a new one too."""
-    whitened = (novel - novel.mean(0)) @ within_class_whitening(base, labels, _SHRINKAGE)
-    axes = torch.linalg.eigh(whitened.T @ whitened).eigenvectors
-    return normalize(whitened @ axes[:, -AXES:], dim=-1)
+    centred, whitening = novel - novel.mean(0), within_class_whitening(base, labels, _SHRINKAGE)
+    axes = torch.linalg.eigh(whitening @ (centred.T @ centred) @ whitening).eigenvectors
+    return normalize(centred @ (whitening @ axes[:, -axes_for(classes) :]), dim=-1)
 
 
 def neighbours_of(units: Tensor, classes: int) -> Tensor:
@@ -89,17 +96,18 @@ class Clusterer:
             torch.searchsorted(askers, rows[:: self.neighbours.shape[1]].clone()),
         )
 
-    def cosines(self, count: int, balance: Balance, start: Tensor | None, starts: int = 1) -> Tensor:
+    def cosines(self, count: int, balance: Balance, start: Tensor | None, starts: int) -> Tensor:
         """Each row's cosine with each centre [N, count], by spherical k-means.
 
-        It goes on from the assignments `start`, or else takes the best of several random `starts`.
+        Several random `starts` compete with going on from any assignments `start`, whose numbers stay.
         """
-        if start is not None:
-            return self._settled(normalize(start.T @ self.units, dim=-1), balance, LATER_ROUNDS)[0]
         draws = (torch.randperm(max(len(self.units), count), generator=self.generator)[:count] for _ in range(starts))
         firsts = (self.units[rows.to(self.units.device, non_blocking=True) % len(self.units)] for rows in draws)
-        cosines, fits = zip(*(self._settled(centres, balance, FIRST_ROUNDS) for centres in firsts), strict=True)
-        return cosines[int(torch.stack(fits).argmax())]
+        tried = [self._settled(centres, balance, FIRST_ROUNDS) for centres in firsts]
+        if start is not None:
+            tried.append(self._settled(normalize(start.T @ self.units, dim=-1), balance, LATER_ROUNDS))
+        best = int(torch.stack([fit for _, fit in tried]).argmax()) if len(tried) > 1 else 0
+        return _numbered_after(tried[best][0], start if best < starts else None)
 
     def joined(self, over_clusters: Tensor, earlier: Tensor | None) -> Tensor:
         """Assignments to the classes, from joining the over-clusters that are most linked, by average linkage.
@@ -113,15 +121,16 @@ class Clusterer:
             links = (links + links.T) / np.outer(*[links.sum(0) + links.sum(1)] * 2)
             linkage = AgglomerativeClustering(self.classes, metric="precomputed", linkage="average")
             parts = parts.new_tensor(linkage.fit_predict(1 - links / links.max()))[parts]
-        assignments = one_hot(parts, self.classes).float()
-        return (
-            assignments if earlier is None else assignments[:, best_pairs((earlier.T @ assignments).cpu().numpy())[1]]
-        )
+        return _numbered_after(one_hot(parts, self.classes).float(), earlier)
 
-    def best_voted(self, starts: list[Tensor], balance: Balance) -> Tensor:
-        """The votes' result from the best of these starts. k-means can lose good clusters, so others compete."""
-        outcomes = [self.voted(start, balance) for start in starts]
+    def best_voted(self, starts: list[Tensor], balance: Balance, learnt: Tensor | None = None) -> Tensor:
+        """The votes' result from the best of these starts. k-means can lose good clusters, so others compete.
+
+        So do any that the encoder has `learnt`, but they must win clearly, or their mistakes would stay for good.
+        """
+        outcomes = [self.voted(start, balance) for start in [*starts, learnt] if start is not None]
         merits = torch.stack([self._merit(outcome) for outcome in outcomes]).tolist()
+        merits[-1][1] -= _HEAD_START * (learnt is not None)
         return outcomes[merits.index(max(merits))]
 
     def voted(self, assignments: Tensor, balance: Balance) -> Tensor:
@@ -151,6 +160,14 @@ class Clusterer:
         shares = one_hot(clusters, assignments.shape[1]).sum(0) / len(clusters)
         agreement, chance = (clusters[self.neighbours] == clusters[:, None]).float().mean(), shares @ shares
         return torch.stack([(shares > 0).sum(), (agreement - chance) / (1 - chance).clamp(min=1e-9)])
+
+
+def _numbered_after(scores: Tensor, earlier: Tensor | None) -> Tensor:
+    """Scores [N, K], with their columns in the order of any `earlier` assignments'."""
+    if earlier is None:
+        return scores
+    shared = earlier.T @ one_hot(scores.argmax(1), scores.shape[1]).float()
+    return scores[:, best_pairs(shared.cpu().numpy())[1]]
 
 
 def _vote(

@@ -31,19 +31,19 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images)
 
-    def summary(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def summary(self, images: Tensor, mirrors: bool = True) -> tuple[Tensor, Tensor]:
         """The features, and as float32 [N, any width] what it knows of classes that it was not trained on.
 
         The last layer is shaped by the base classes, so the layers before it join in where the network offers them.
-        Square roots keep a few strong responses from outweighing the rest, and an image's mirror counts as much as it.
+        Square roots keep a few strong responses from outweighing the rest. With `mirrors`, an image's mirror counts as
+        much as it.
         """
-        both, with_layers = (images, images.flip(3)), getattr(self.network, "with_layers", None)
-        if with_layers is None:
-            features, mirrored = map(self, both)
-            return features, (features.float() + mirrored.float()) / 2
-        (features, plain), (_, mirrored) = map(with_layers, both)
-        means = (plain.float() + mirrored.float()) / 2
-        return features, means.abs().sqrt().copysign(means)
+        with_layers = getattr(self.network, "with_layers", None)
+        features, layers = with_layers(images) if with_layers else (self(images),) * 2
+        means = layers.float()
+        if mirrors:
+            means = (means + (with_layers(images.flip(3))[1] if with_layers else self(images.flip(3)))) / 2
+        return features, means.abs().sqrt().copysign(means) if with_layers else means
 
     def use(self, ops: EncoderOps) -> Self:
         if isinstance(getattr(self.network, "ops", None), EncoderOps):

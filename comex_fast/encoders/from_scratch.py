@@ -24,13 +24,13 @@ def deepnet(preprocessing: Preprocessing, width: int = Architecture.width) -> En
     layers = [Layer(width, pools=True), Layer(width)]
     for channels in 2 * width, 4 * width:
         layers += [Layer(channels, pools=True), Layer(channels), Layer(channels, has_shortcut=True)]
-    return Encoder(PoolNet(PatchWhitening(32 * stride, stride), layers, summarised=5), 4 * width, preprocessing)
+    return Encoder(PoolNet(PatchWhitening(32 * stride, stride), layers), 4 * width, preprocessing)
 
 
 def poolnet(preprocessing: Preprocessing) -> Encoder:
     """The encoder that the fast recipe's runs of release 0.2 hold."""
     layers = Layer(128, pools=True), Layer(256), Layer(256, pools=True), Layer(384), Layer(384)
-    return Encoder(PoolNet(PatchWhitening(64), layers, summarised=4), 384, preprocessing)
+    return Encoder(PoolNet(PatchWhitening(64), layers), 384, preprocessing)
 
 
 def smallnet(preprocessing: Preprocessing) -> Encoder:

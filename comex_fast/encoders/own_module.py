@@ -35,8 +35,8 @@ class OwnEncoder(Encoder):
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images.contiguous())
 
-    def summary(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return super().summary(images.contiguous())
+    def summary(self, images: Tensor, mirrors: bool = True) -> tuple[Tensor, Tensor]:
+        return super().summary(images.contiguous(), mirrors)
 
     def channels_last(self) -> Self:
         return self

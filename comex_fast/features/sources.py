@@ -63,12 +63,13 @@ class LiveFeatures:
         places[is_new] = len(self._final) + np.arange(len(new))
         return torch.cat([self._final, new])[upload(places, device)]
 
-    def summarised(self, rows: np.ndarray, is_final: bool = False) -> tuple[Tensor, Tensor]:
+    def summarised(self, rows: np.ndarray, is_final: bool = False, mirrors: bool = True) -> tuple[Tensor, Tensor]:
         """The encoder's `summary`, on the device. If the encoder `is_final`, these features serve all later calls."""
-        features, summaries = self._encode(self.encoder.summary, rows)
-        self.encoded += len(rows)  # Their mirror images.
+        features, summaries = self._encode(lambda images: self.encoder.summary(images, mirrors), rows)
+        self.encoded += mirrors * len(rows)
         if is_final:
-            self._final_places[rows], self._final = np.arange(len(rows)), features
+            self._final_places[rows] = len(self._final) + np.arange(len(rows))
+            self._final = torch.cat([self._final, features]) if len(self._final) else features
         return features.float(), summaries
 
     def _encode(self, work: Callable[[Tensor], tuple[Tensor, ...]], rows: np.ndarray) -> list[Tensor]:

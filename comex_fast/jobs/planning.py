@@ -70,10 +70,13 @@ def _within_budget(config: Config, task: Task, machine: Machine, inputs: PythonI
     if budget == "auto":
         budget = fast_recipe.default_budget(len(images), side)
     config = unless_chosen(config, fast_recipe.shapes(budget, side) | _pretrained_shapes(config))
-    config = unless_chosen(config, fast_recipe.views(config.preprocessing.image_size))
+    if config.architecture.encoder == "deepnet":  # Another may take one size only.
+        config = unless_chosen(config, {"view_size": fast_recipe.view_size(config.preprocessing.image_size)})
+    labelled_share = len(task.base) / len(images)
+    config = unless_chosen(config, {"base_share": fast_recipe.base_share(labelled_share)})
     checks.check(config)
     costs = _costs(config, task, machine, inputs)
-    return unless_chosen(config, fast_recipe.rounds(budget, len(task.base) / len(images), costs))
+    return unless_chosen(config, fast_recipe.rounds(budget, labelled_share, costs))
 
 
 def _pretrained_shapes(config: Config) -> dict[str, int]:

@@ -58,7 +58,7 @@ def _conflicts(config: Config) -> dict[str, object]:
     """Each refusal, and whether the settings call for it."""
     data, augmentation, architecture, schedule = config.data, config.augmentation, config.architecture, config.schedule
     is_from_scratch = architecture.is_built_in or architecture.encoder.startswith(MODULE)
-    has_other_sizes = augmentation.small_crops or schedule.start_size
+    has_other_sizes = augmentation.small_crops or schedule.start_size or schedule.view_size
     return {
         "--labelled and --unlabelled must be given together": bool(data.labelled) != bool(data.unlabelled),
         "give either --data-dir, or --labelled and --unlabelled": data.labelled and data.data_dir,
@@ -90,11 +90,12 @@ def _conflicts(config: Config) -> dict[str, object]:
             schedule.optimiser == "muon" and (architecture.frozen_views or not is_from_scratch)
         ),
         "small_area must give the smaller area first": augmentation.small_area[0] > augmentation.small_area[1],
-        "--start-size must not exceed --image-size": (schedule.start_size or 0) > config.preprocessing.image_size,
-        "--small-crops and --start-size need an encoder that trains, so --frozen-views 0": (
+        "--view-size must not exceed --image-size": config.view_size > config.preprocessing.image_size,
+        "--start-size must not exceed --image-size or --view-size": (schedule.start_size or 0) > config.view_size,
+        "--small-crops, --view-size and --start-size need an encoder that trains, so --frozen-views 0": (
             has_other_sizes and not config.trains_on_images
         ),
-        "convnet takes one image size, so no --small-crops or --start-size": (
+        "convnet takes one image size, so no --small-crops, --view-size or --start-size": (
             has_other_sizes and architecture.encoder == "convnet"
         ),
     }

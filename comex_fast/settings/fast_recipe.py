@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-PLANNED = "width image_size batch_size pretrain_min_area pad_prob pad pretrain_epochs epochs target_epochs".split()  # noqa: SIM905
+PLANNED = ("width", "image_size", "view_size", "batch_size", "base_share", "pretrain_epochs", "epochs", "target_epochs")
 # The usual run: this width and batch suit this many PFLOP, which is what CIFAR gets by default.
 _WIDTH, _BATCH, _BUDGET = 64, 512, 1.2
 _PFLOP_PER_IMAGE = 24e-6
@@ -11,6 +11,8 @@ _MOST_PRETRAIN_EPOCHS = 30
 # What is left pays for the clustering, the heads' last fit and the calibration.
 _PLANNED_SHARE = 0.985
 _TRAINING_PER_RENEWAL = 5
+# Below it, the last maps would have one cell, and only the middle of their filters would train.
+_SMALLEST_VIEW = 16
 COMPILED_FROM = 100
 """PFLOP. Compiling takes minutes and spares a card about a quarter of each step, so a shorter run would lose by it."""
 
@@ -41,11 +43,14 @@ def shapes(budget: float, side: int) -> dict[str, Any]:
     }
 
 
-def views(image_size: int) -> dict[str, Any]:
-    """A small picture is shifted where it can be, because an enlarged crop is blurrier than what evaluation sees."""
-    if image_size < 48:
-        return {"pretrain_min_area": 1.0, "pad_prob": 0.5, "pad": max(1, image_size * 3 // 32)}
-    return {"pretrain_min_area": 0.6, "pad_prob": 0.0}
+def view_size(image_size: int) -> int:
+    """At three quarters of the side, a usual crop shows things as large as they are in the whole picture."""
+    return min(image_size, max(_SMALLEST_VIEW, 3 * image_size // 4))
+
+
+def base_share(labelled_share: float) -> float:
+    """Of a batch in discovery. Novel rows teach more, but a few of them among many labelled ones are soon learnt."""
+    return max(0.25, labelled_share / 2)
 
 
 def rounds(budget: float, labelled_share: float, costs: Costs) -> dict[str, Any]:
@@ -55,6 +60,9 @@ def rounds(budget: float, labelled_share: float, costs: Costs) -> dict[str, Any]
     flop -= pretraining * costs.pretraining_epoch
 
     length = max(1, round(_TRAINING_PER_RENEWAL * costs.renewal / costs.discovery_epoch))
-    count = max(1, round(flop / (length * costs.discovery_epoch + costs.renewal)))
-    epochs = max(1, int((flop - count * costs.renewal) / costs.discovery_epoch))
-    return {"pretrain_epochs": pretraining, "epochs": epochs, "target_epochs": math.ceil(epochs / count)}
+    whole_rounds, rest = divmod(max(0, flop), length * costs.discovery_epoch + costs.renewal)
+    last = int((rest - costs.renewal) // costs.discovery_epoch)
+    if whole_rounds and 2 * last < length:  # So short a round would waste the lowest rate.
+        last = 0
+    epochs = max(1, int(whole_rounds) * length + last)
+    return {"pretrain_epochs": pretraining, "epochs": epochs, "target_epochs": min(length, epochs)}

@@ -134,11 +134,11 @@ _IMAGENETS = ["imagenet-a", "imagenet-b", "imagenet-c"]
 # `fast_recipe` adds the settings that follow from the task.
 _FAST = _BEST | {"budget": "auto", "encoder": "deepnet", "image_size": 32, "centre_crop": 1.0, "treat_as_large": False}
 _FAST |= {"optimiser": "muon", "warmup_share": 0.1, "discovery_muon_share": 0.3, "base_lr": 0.05, "min_lr": 0.001}
-_FAST |= {"pretrain_weight_decay": 5e-4, "weight_decay": 5e-4, "label_smoothing": 0.2, "base_share": 0.375}
+_FAST |= {"pretrain_weight_decay": 5e-4, "weight_decay": 5e-4, "label_smoothing": 0.2, "base_share": 0.25}
 _FAST |= {"target_epochs": 3, "halved_rounds": 2, "head_epochs": 10, "views": 1, "queue_size": 0}
 _FAST |= {"num_heads": 1, "overcluster_factor": 10, "hidden_dim": 512, "proj_dim": 128}
-_FAST |= {"min_area": 0.35, "cutout": 0.3, "pad_prob": 0.0, "blur_prob": 0.0}
-_FAST |= {"compile": False}
+_FAST |= {"pretrain_min_area": 0.5, "min_area": 0.35, "pad_prob": 0.0, "blur_prob": 0.0}
+_FAST |= {"compile": False, "log_every": 200}
 
 # What each recipe changes, for the presets that have it.
 RECIPES: dict[str, dict[str, Settings]] = {

@@ -35,7 +35,8 @@ def fit(
     """As `Trainer.fit`, up to the last step."""
     execution, steps_per_epoch, world = config.execution, phase.sampler.steps_per_epoch, tools.world
     start, clock = _restore(phase, step, run), SaveClock(execution.checkpoint_minutes)
-    began, rate = time.perf_counter() - (run.ledger.entry(phase.name)["seconds"] if start else 0), None
+    began = time.perf_counter() - (run.ledger.entry(phase.name)["seconds"] if start else 0)
+    step.follow([phase.rate_at(number) for number in range(start, phase.steps)])
     if 0 < start < phase.steps and world.is_first:
         logger.info("Resuming %s at step %d of %d", phase.name, start, phase.steps)
 
@@ -58,15 +59,13 @@ def fit(
                 if phase.begins_round(epoch):
                     step.method.begin_round(epoch, tools)
                 step.learner.train()
-            if (wanted := phase.rate_at(done - 1)) != rate:
-                step.learning_rate.fill_(rate := wanted)
             step(batch)
 
             epoch_ended = position + 1 == steps_per_epoch
             stop, due = world.largest(max(signals, default=0), int(clock.is_due(epoch_ended)))
             save = stop or due or done == phase.steps
-            if save or epoch_ended or done % execution.log_every == 0:
-                round_ended = epoch_ended and (phase.begins_round(epoch + 1) or done == phase.steps)
+            round_ended = epoch_ended and (phase.begins_round(epoch + 1) or done == phase.steps)
+            if save or round_ended or done % execution.log_every == 0:
                 figures = score(int(step.totals[1:].argmin())) if score and round_ended else {}
                 progress.report(done, step.totals, figures)
             if save:

@@ -96,7 +96,7 @@ class Phase:
 
 
 def plan_pretraining(task: Task, config: Config, ranks: int) -> Phase:
-    schedule, size = config.schedule, config.preprocessing.image_size
+    schedule, size = config.schedule, config.view_size
     epochs = 0 if config.architecture.pretrained else schedule.pretrain_epochs
     sampler = Sampler.for_pretraining(task, schedule, ranks)
     augmentation = config.augmentation.in_pretraining()
@@ -106,7 +106,7 @@ def plan_pretraining(task: Task, config: Config, ranks: int) -> Phase:
 
 
 def plan_discovery(task: Task, config: Config, ranks: int, method: type[Method] | None = None) -> Phase:
-    schedule, size, round_epochs = config.schedule, config.preprocessing.image_size, config.objective.target_epochs
+    schedule, size, round_epochs = config.schedule, config.view_size, config.objective.target_epochs
     sampler = Sampler.for_discovery(task, schedule, ranks, bool(round_epochs))
     schedule = replace(schedule, muon_lr=schedule.muon_lr * schedule.discovery_muon_share)
     lengths = schedule.epochs, schedule.weight_decay, schedule, size, config.augmentation

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._functorch import config as functorch_config
 from torch.nn.parallel import DistributedDataParallel
 
 from comex_fast.machine.runtime import Runtime
-from comex_fast.machine.transfer import to_host
+from comex_fast.machine.transfer import to_host, upload
 from comex_fast.machine.world import World
 from comex_fast.methods.batch import Rows
 from comex_fast.methods.method import Method
@@ -56,6 +57,8 @@ class Step:
         self.scaler = torch.amp.GradScaler(device.type, enabled=runtime.precision == "fp16")
         self.totals = torch.zeros(1 + self.experts.num_heads, device=device)
         """The summed loss, then each head's."""
+        self._rates: Tensor | None = None
+        self._taken = torch.zeros(1, dtype=torch.long, device=device)
 
         warm_up_calls = WARM_UP_CALLS if world.size == 1 else DDP_WARM_UP_CALLS
         self.graphed = Graphed(device, warm_up_calls) if runtime.cuda_graph else None
@@ -68,6 +71,10 @@ class Step:
         """The calls that compile and capture, after which the step runs at its full speed."""
         return 1 if self.graphed is None else self.graphed.warm_up_calls + 1
 
+    def follow(self, rates: Sequence[float]) -> None:
+        """Before the first call: give each call the next of these rates. A graph then needs no launch to set it."""
+        self._rates = upload(np.array(rates, np.float32), self.runtime.device)
+
     def close(self) -> None:
         if self.graphed is not None:
             self.graphed.release()
@@ -79,6 +86,9 @@ class Step:
             self.graphed(self._update, batch)
 
     def _update(self, batch: Sequence[Tensor]) -> None:
+        if self._rates is not None:
+            torch.index_select(self._rates, 0, self._taken, out=self.learning_rate.view(1))
+            self._taken += 1
         self.experts.normalise_prototypes()
         with self.runtime.autocast():
             loss, head_losses = self.forward(*batch)

@@ -23,6 +23,8 @@ from comex_kernels import sinkhorn
 _MOST_BASE_IMAGES = 10_000
 # The over-clusters get one, because they never predict and each of their starts costs ten times as much.
 CLASS_STARTS = 8
+# In later rounds, these may find what the first features could not show.
+_LATER_STARTS = 2
 
 
 class StoredTargets(ExpertLoss):
@@ -54,10 +56,12 @@ class StoredTargets(ExpertLoss):
             tools.world.share(tensor)
 
     def round_flop(self, sampler: Sampler, image_flop: int) -> int:
-        """The passes over each image and its mirror, the two searches for neighbours, and the products of k-means."""
+        """The passes over the images and the novel ones' mirrors, two searches for neighbours, and k-means."""
         base, novel = min(len(sampler.task.base), _MOST_BASE_IMAGES), len(sampler.task.novel)
-        products = 4 * novel * whole_set.AXES * (novel + whole_set.LATER_ROUNDS * sum(self.experts.clusters))
-        return 2 * (base + novel) * image_flop + products
+        count, over_count = self.experts.clusters
+        centres = whole_set.LATER_ROUNDS * (count + over_count) + whole_set.FIRST_ROUNDS * _LATER_STARTS * count
+        products = 4 * novel * whole_set.axes_for(count) * (novel + centres)
+        return (base + 2 * novel) * image_flop + products
 
     def cluster(self, units: Tensor, earlier: list[Tensor] | None, tools: Tools) -> tuple[Tensor, Tensor]:
         """The novel images' shares of the classes and of the over-clusters, from their unit summaries [Nn, axes].
@@ -67,32 +71,34 @@ class StoredTargets(ExpertLoss):
         settings, (count, over_count) = self.settings, self.experts.clusters
         epsilon, iterations = settings.sinkhorn_epsilon, settings.sinkhorn_iters
         clusterer = Clusterer(units, count, self.setup.config.schedule.seed, tools.replayed)
-        classes, over_clusters = earlier or (None, None)
+        learnt, over_clusters = earlier or (None, None)
         # A large class can take several over-clusters, so those are always equal.
-        cosines = clusterer.cosines(over_count, whole_set.EQUAL, over_clusters)
+        cosines = clusterer.cosines(over_count, whole_set.EQUAL, over_clusters, 0 if earlier else 1)
         over_clusters = sinkhorn(cosines, epsilon, iterations, backend="torch")  # So few calls repay no compilation.
 
         is_equal = settings.equal_classes and tools.surveyed is None
         balance = whole_set.EQUAL if is_equal else whole_set.UNEQUAL
-        if classes is None and tools.surveyed is not None:
+        classes, starts = learnt, []
+        if learnt is None and tools.surveyed is not None:
             classes = one_hot(upload(tools.surveyed, units.device), count).float()
-        cosines = clusterer.cosines(count, balance, classes, CLASS_STARTS)
-        starts = [assigned(cosines / epsilon, balance.in_kmeans, iterations)[0]]
-        if classes is not None:
             starts.append(classes)
+        cosines = clusterer.cosines(count, balance, classes, CLASS_STARTS if classes is None else _LATER_STARTS)
+        starts.append(assigned(cosines / epsilon, balance.in_kmeans, iterations)[0])
         if not is_equal:
             starts.append(clusterer.joined(over_clusters, classes))
-        return clusterer.best_voted(starts, balance), over_clusters
+        return clusterer.best_voted(starts, balance, learnt), over_clusters
 
     def _renew(self, epoch: int, tools: Tools, is_final: bool = False) -> tuple[np.ndarray, Tensor]:
         """Returns the places of some base images, and the features of those and then of every novel image."""
         task, source, seed = tools.sampler.task, tools.source, self.setup.config.schedule.seed
         assert source is not None
         base = base_sample(task, seed)
-        features, summaries = source.summarised(np.concatenate([task.base[base], task.novel]), is_final)
+        # Without its mirror, the way that a base image faces counts as nuisance too.
+        base_features, base_summaries = source.summarised(task.base[base], is_final, mirrors=False)
+        features, summaries = source.summarised(task.novel, is_final)
         if tools.world.is_first:
             labels = torch.from_numpy(task.base_labels[base])
-            units = without_nuisance(summaries[: len(base)], labels, summaries[len(base) :])
+            units = without_nuisance(base_summaries, labels, summaries, self.experts.num_novel)
             earlier = [own.float() for own in self.stored.split(self.experts.clusters, 1)] if epoch else None
             classes, over_clusters = self.cluster(units, earlier, tools)
             self.stored.copy_(torch.cat([classes, over_clusters], 1))
@@ -102,7 +108,7 @@ class StoredTargets(ExpertLoss):
             if not epoch and tools.surveyed is None:
                 tools.note_first_clusters(classes.argmax(1))
         tools.world.share(self.stored)
-        return base, features
+        return base, torch.cat([base_features, features])
 
 
 def base_sample(task: Task, seed: int) -> np.ndarray:
