@@ -19,6 +19,7 @@ from torch.nn.functional import normalize
 from comex_fast.discovery import whole_set
 from comex_fast.discovery.matching import is_matched
 from comex_fast.discovery.whole_set import EQUAL, UNEQUAL, Balance, Clusterer, assigned, without_nuisance
+from comex_fast.encoders.poolnet import PoolNet
 from comex_fast.features.sources import LiveFeatures
 from comex_fast.io.tables import markdown_table
 from comex_fast.jobs.opening import new_model, open_features, read_task
@@ -35,9 +36,11 @@ class Summaries(NamedTuple):
     base: Tensor
     base_labels: Tensor
     novel: Tensor
+    unmirrored: Tensor
+    """The novel images' without their mirrors."""
     truth: np.ndarray
-    last_width: int
-    """The last so many columns are the last layer's."""
+    widths: list[int]
+    """Each layer has so many columns for its whole map, and then as many for its middle."""
 
 
 def summaries_of(run: RunFolder) -> Summaries:
@@ -46,14 +49,20 @@ def summaries_of(run: RunFolder) -> Summaries:
         (task, truth), model = read_task(config, machine), new_model(config, machine)
         source = open_features(task.images, model.encoder, config, machine)
         assert isinstance(model, ModelWithHeads) and isinstance(source, LiveFeatures)
+        if not isinstance(network := model.encoder.network, PoolNet):
+            raise SystemExit(f"{run} does not have the fast recipe's encoder")
         run.load_pretraining(model)
         sample = base_sample(task, config.schedule.seed)
-        base, novel = source.summarised(task.base[sample], mirrors=False)[1], source.summarised(task.novel)[1]
-    return Summaries(base, torch.from_numpy(task.base_labels[sample]), novel, truth.novel_labels, model.encoder.dim)
+        base, unmirrored = (source.summarised(rows, mirrors=False)[1] for rows in (task.base[sample], task.novel))
+        novel = source.summarised(task.novel)[1]
+    labels, widths = torch.from_numpy(task.base_labels[sample]), [len(network.patches.filters)]
+    widths += [layer.channels for layer in network.layers]
+    return Summaries(base, labels, novel, unmirrored, truth.novel_labels, widths)
 
 
 def accuracies(summaries: Summaries) -> Iterator[tuple[str, float]]:
-    base, labels, novel, truth, last = summaries
+    base, labels, novel, unmirrored, truth, widths = summaries
+    last, is_whole = 2 * widths[-1], torch.cat([torch.arange(2 * width) < width for width in widths])
 
     def accuracy(units: Tensor, balance: Balance = EQUAL, *, averages: bool = True, votes: bool = True) -> float:
         clusterer, scores = Clusterer(units, len(np.unique(truth)), 0), []
@@ -72,6 +81,8 @@ def accuracies(summaries: Summaries) -> Iterator[tuple[str, float]]:
     units = placed(base, novel)
     yield "Nothing", accuracy(units)
     yield "The layers before the last", accuracy(placed(base[:, -last:], novel[:, -last:]))
+    yield "The middles", accuracy(placed(base[:, is_whole], novel[:, is_whole]))
+    yield "The mirror images", accuracy(placed(base, unmirrored))
     yield "The square roots", accuracy(placed(base * base.abs(), novel * novel.abs()))
     yield "The whitening and the main axes", accuracy(normalize(novel - novel.mean(0), dim=-1))
     with patch.object(whole_set, "_HUB_DISCOUNT", 0):

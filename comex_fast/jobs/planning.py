@@ -71,7 +71,8 @@ def _within_budget(config: Config, task: Task, machine: Machine, inputs: PythonI
         budget = fast_recipe.default_budget(len(images), side)
     config = unless_chosen(config, fast_recipe.shapes(budget, side) | _pretrained_shapes(config))
     if config.architecture.encoder == "deepnet":  # Another may take one size only.
-        config = unless_chosen(config, {"view_size": fast_recipe.view_size(config.preprocessing.image_size)})
+        view_size = max(fast_recipe.view_size(config.preprocessing.image_size), config.schedule.start_size or 0)
+        config = unless_chosen(config, {"view_size": view_size})
     labelled_share = len(task.base) / len(images)
     config = unless_chosen(config, {"base_share": fast_recipe.base_share(labelled_share)})
     checks.check(config)

@@ -66,6 +66,34 @@ def test_good_clusters_outlast_a_start_that_cuts_across_them(order):
     assert (clusterer.best_voted([good, across][::order], EQUAL).argmax(1) == labels).sum() > 980
 
 
+def test_a_fresh_start_mends_an_early_mistake_and_the_other_clusters_keep_their_numbers():
+    torch.manual_seed(0)
+    labels = torch.arange(1200) % 6
+    centres = torch.eye(32)[:6]
+    centres[1] += 2 * centres[0]
+    points = normalize(centres, dim=-1)[labels] + 0.05 * torch.randn(1200, 32)
+    points[:, 10] += (labels < 2) * (torch.arange(1200) // 6 % 2 - 0.5) * 0.38
+    mistaken = torch.where(labels < 2, (points[:, 10] > 0).long(), labels)  # Two kindred classes, cut by their pose.
+    clusterer = Clusterer(normalize(points, dim=-1), 6, 0)
+    going_on, afresh = (clusterer.cosines(6, EQUAL, one_hot(mistaken).float(), starts).argmax(1) for starts in (0, 8))
+    assert matched(going_on.numpy(), labels.numpy()) == 1000 and matched(afresh.numpy(), labels.numpy()) == 1200
+    assert torch.equal(afresh[labels >= 2], labels[labels >= 2])
+
+
+@pytest.mark.parametrize("lead,stays", [(0.001, False), (0.01, True)])
+def test_learnt_clusters_stay_only_if_they_are_clearly_better(lead, stays, monkeypatch):
+    clusterer, new = Clusterer(kindred_classes(), 12, 0), one_hot(LABELS).float()
+    learnt, merits = new.roll(1, 1), iter([0.7, 0.7 + lead])
+    monkeypatch.setattr(clusterer, "_merit", lambda _: torch.tensor([12, next(merits)]))
+    assert torch.equal(clusterer.best_voted([new], EQUAL, learnt), clusterer.voted(learnt if stays else new, EQUAL))
+
+
+@pytest.mark.parametrize("classes,axes", [(3, 128), (50, 400), (300, 512)])
+def test_more_classes_get_more_axes(classes, axes):
+    rows = torch.randn(len(LABELS), 600, generator=torch.Generator().manual_seed(0))
+    assert without_nuisance(rows, LABELS, rows, classes).shape == (len(LABELS), axes)
+
+
 def test_full_balance_is_sinkhorn_s_plan_and_none_is_a_softmax():
     logits = torch.randn(300, 7, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(assigned(logits, 1.0, 50)[0], sinkhorn(logits, 1.0, 50))
@@ -79,6 +107,6 @@ def test_unequal_classes_are_all_found(sizes, seed):
     labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     units = normalize(torch.randn(len(sizes), 32)[labels] + 0.6 * torch.randn(len(labels), 32), dim=-1)
     clusterer = Clusterer(units, len(sizes), seed)
-    joined = clusterer.joined(sinkhorn(clusterer.cosines(10 * len(sizes), EQUAL, None)), None)
+    joined = clusterer.joined(sinkhorn(clusterer.cosines(10 * len(sizes), EQUAL, None, 1)), None)
     clusters = clusterer.best_voted([joined], UNEQUAL).argmax(1)
     assert matched(clusters.numpy(), labels.numpy()) == len(labels)

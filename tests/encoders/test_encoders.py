@@ -25,6 +25,24 @@ def test_a_summary_is_the_features_and_then_what_an_image_shares_with_its_mirror
     assert summary.shape[1] >= encoder.dim and torch.equal(summary, mirrored_summary)
 
 
+def test_a_summary_can_leave_the_mirror_out():
+    torch.manual_seed(0)
+    encoder, images = FROM_SCRATCH["deepnet"](Preprocessing(image_size=16)).eval(), torch.rand(2, 3, 16, 16)
+    plain, mirrored = (encoder.summary(own, mirrors=False)[1] for own in (images, images.flip(3)))
+    assert not torch.allclose(plain, mirrored)
+    torch.testing.assert_close(encoder.summary(images)[1], ((plain**2 + mirrored**2) / 2).sqrt())
+
+
+def test_a_summary_tells_a_spot_in_the_middle_from_one_in_a_corner():
+    torch.manual_seed(0)
+    network, images = FROM_SCRATCH["deepnet"](Preprocessing(image_size=32)).network.eval(), torch.zeros(2, 3, 32, 32)
+    images[0, :, 14:18, 14:18] = images[1, :, 2:6, 2:6] = torch.randn(3, 4, 4)
+    whole, middle = network.with_layers(images)[1][:, :64].split(32, 1)
+    torch.testing.assert_close(whole, network.patches(images).square().mean((2, 3)).sqrt())
+    torch.testing.assert_close(whole[0], whole[1])
+    assert (middle[0] > whole[0]).all() and (middle[1] < whole[1] / 2).all()
+
+
 def test_slimnet_takes_under_a_third_of_smallnets_arithmetic():
     def operations(name):
         with FlopCounterMode(display=False) as counter:

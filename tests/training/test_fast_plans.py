@@ -8,8 +8,9 @@ from PIL import Image
 
 import comex_fast
 from comex_fast import preset
+from comex_fast.encoders.patch_whitening import PatchWhitening
 from comex_fast.jobs.pack import pack
-from comex_fast.settings import fast_recipe
+from comex_fast.settings import checks, fast_recipe
 from comex_fast.settings.presets import RECIPES
 from comex_kernels import ops
 from helpers import photo, tiny, write_tree
@@ -59,13 +60,23 @@ def test_the_rounds_spend_the_budget_and_no_more(budget, labelled_share):
     assert 0.94 < spent / budget / 1e15 <= 1
 
 
+@pytest.mark.parametrize("budget", np.linspace(0.3, 4, 30))
+def test_the_last_round_is_no_stub(budget):
+    plan = fast_recipe.rounds(budget, 0.5, fast_recipe.Costs(8 * 10**12, 11 * 10**12, 14 * 10**12))
+    assert plan["target_epochs"] == 6 and plan["epochs"] % 6 in (0, 3, 4, 5)
+
+
 def test_a_cifar_split_gets_about_one_pflop_and_more_buys_a_wider_encoder():
     assert 1 <= fast_recipe.default_budget(50_000, 32) <= 1.2
     assert [fast_recipe.shapes(budget, 32)["width"] for budget in (0.05, 1.2, 4)] == [32, 64, 80]
 
 
-@pytest.mark.parametrize("side,is_packed", [(16, False), (45, True), (224, False)])
-def test_folders_and_packs_of_any_size_get_the_one_algorithm(tmp_path, side, is_packed):
+@pytest.mark.parametrize("side,view,is_packed", [(16, 16, False), (45, 33, True), (224, 48, False)])
+def test_folders_and_packs_of_any_size_get_the_one_algorithm(tmp_path, monkeypatch, side, view, is_packed):
+    seen, patches = set(), PatchWhitening.forward
+    monkeypatch.setattr(
+        PatchWhitening, "forward", lambda own, x: seen.add((own.training, len(x) > 2, x.shape[-1])) or patches(own, x)
+    )
     data = write_tree(tmp_path / "data", size=(side + side // 4, side))
     if is_packed:
         pack(data, data := tmp_path / "data.pack", side, True, workers=1)
@@ -74,6 +85,20 @@ def test_folders_and_packs_of_any_size_get_the_one_algorithm(tmp_path, side, is_
     settings, flop = settings_of(tmp_path / "run"), flop_of(tmp_path / "run")
     assert (settings["encoder"], settings["image_size"]) == ("deepnet", min(side, 64))
     assert flop["targets for epoch 1"] > 0 and flop["heads"] > 0
+    assert {(trains, size) for trains, is_batch, size in seen if is_batch} == {(True, view), (False, min(side, 64))}
+
+
+def test_views_larger_than_the_image_are_refused():
+    with pytest.raises(comex_fast.InputError, match="--view-size must not exceed"):
+        checks.check(preset("cifar10", recipe="fast", data_dir="data", view_size=40))
+
+
+@pytest.mark.parametrize(
+    "settings,view", [({"view_size": 12}, 12), ({"start_size": 28}, 28), ({"encoder": "convnet"}, None)]
+)
+def test_the_views_fit_what_was_chosen(unequal, tmp_path, settings, view):
+    comex_fast.train(on_colours(unequal, tmp_path, image_size=32, pretrain_epochs=1, epochs=0, **settings))
+    assert settings_of(tmp_path)["view_size"] == view
 
 
 def test_unequal_classes_are_found_by_default_within_the_budget(unequal, tmp_path):
