@@ -75,6 +75,7 @@ def stored_curve(out, **settings):
     """Trains two rounds of stored targets."""
     own = {"target_epochs": 2, "epochs": 4, "views": 1, "queue_size": 0, "base_share": 0.375, "equal_classes": True}
     own |= {"label_smoothing": 0.2, "noise": 0.0, "base_lr": 0.02, "log_every": 1, "calibrate": False}
+    own |= {"overcluster_factor": 2}  # With more, rounding decides the clusters of so few images.
     with patch.dict(from_scratch.FROM_SCRATCH, convnet=without_batch_norm):
         comex_fast.train(tiny(out, **own | settings))
 

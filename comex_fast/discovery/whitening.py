@@ -33,6 +33,16 @@ def within_class_whitening(rows: Tensor, labels: Tensor, shrinkage: float) -> Te
     labels, counts = (own.to(rows.device, non_blocking=True) for own in (labels, counts))
     centres = rows.new_zeros(len(counts), rows.shape[1]).index_add(0, labels, rows) / counts
     deviations = rows - centres[labels]
-    variances, axes = torch.linalg.eigh(deviations.T @ deviations / len(rows))
-    sphere = variances.mean().where(variances.mean() > 1e-12, 1 / len(variances))  # One image a class has none.
-    return axes * ((1 - shrinkage) * variances + shrinkage * sphere).rsqrt() @ axes.T
+    variances, axes = shrunk_axes(deviations.T @ deviations / len(rows), shrinkage)
+    return axes * variances.rsqrt() @ axes.T
+
+
+def shrunk_axes(covariance: Tensor, shrinkage: float) -> tuple[Tensor, Tensor]:
+    """The variances, least first, and the axes as columns, once `shrinkage` of the covariance is a sphere.
+
+    That leaves the axes as they are. Without it, the solver can fail where there are far fewer rows than columns.
+    """
+    level = covariance.diagonal().mean()
+    shrunk = (1 - shrinkage) * covariance
+    shrunk.diagonal().add_(shrinkage * level.where(level > 1e-12, 1 / len(shrunk)))  # One image a class has none.
+    return torch.linalg.eigh(shrunk)

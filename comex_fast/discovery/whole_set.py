@@ -11,7 +11,7 @@ from torch.nn.functional import embedding_bag, normalize, one_hot, pad
 
 from comex_fast.discovery.matching import best_pairs
 from comex_fast.discovery.neighbours import graph_degree, nearest_there
-from comex_fast.discovery.whitening import within_class_whitening
+from comex_fast.discovery.whitening import shrunk_axes, within_class_whitening
 
 _SHRINKAGE = 0.1
 _AXES_PER_CLASS, _FEWEST_AXES, _MOST_AXES = 8, 128, 512
@@ -47,7 +47,7 @@ def axes_for(classes: int) -> int:
 def without_nuisance(base: Tensor, labels: Tensor, novel: Tensor, classes: int = 0) -> Tensor:
     """The novel rows [Nn, D] as unit rows [Nn, axes]. What varies within a base class is nuisance in a new one too."""
     centred, whitening = novel - novel.mean(0), within_class_whitening(base, labels, _SHRINKAGE)
-    axes = torch.linalg.eigh(whitening @ (centred.T @ centred) @ whitening).eigenvectors
+    _, axes = shrunk_axes(whitening @ (centred.T @ centred) @ whitening, _SHRINKAGE)
     return normalize(centred @ (whitening @ axes[:, -axes_for(classes) :]), dim=-1)
 
 
