@@ -90,12 +90,12 @@ def _conflicts(config: Config) -> dict[str, object]:
             schedule.optimiser == "muon" and (architecture.frozen_views or not is_from_scratch)
         ),
         "small_area must give the smaller area first": augmentation.small_area[0] > augmentation.small_area[1],
-        "--view-size must not exceed --image-size": config.view_size > config.preprocessing.image_size,
-        "--start-size must not exceed --image-size or --view-size": (schedule.start_size or 0) > config.view_size,
-        "--small-crops, --view-size and --start-size need an encoder that trains, so --frozen-views 0": (
+        "view_size must not exceed --image-size": config.view_size > config.preprocessing.image_size,
+        "--start-size must not exceed --image-size or view_size": (schedule.start_size or 0) > config.view_size,
+        "view_size, --small-crops and --start-size need an encoder that trains, so --frozen-views 0": (
             has_other_sizes and not config.trains_on_images
         ),
-        "convnet takes one image size, so no --small-crops, --view-size or --start-size": (
+        "convnet takes one image size, so no view_size, --small-crops or --start-size": (
             has_other_sizes and architecture.encoder == "convnet"
         ),
     }

@@ -219,7 +219,7 @@ class Schedule:
     momentum: Detail[Share] = 0.9
     pretrain_weight_decay: Detail[Amount] = 1e-4
     weight_decay: Amount = 1.5e-4
-    view_size: Side | None = None
+    view_size: Detail[Side | None] = None
     """Train on views of this side, and encode whole pictures at --image-size. None: the two are the same."""
     start_size: Side | None = None
     """Progressive resizing: begin each phase at this image size."""

@@ -89,7 +89,7 @@ def test_folders_and_packs_of_any_size_get_the_one_algorithm(tmp_path, monkeypat
 
 
 def test_views_larger_than_the_image_are_refused():
-    with pytest.raises(comex_fast.InputError, match="--view-size must not exceed"):
+    with pytest.raises(comex_fast.InputError, match="view_size must not exceed"):
         checks.check(preset("cifar10", recipe="fast", data_dir="data", view_size=40))
 
 
