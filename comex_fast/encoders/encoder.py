@@ -38,12 +38,13 @@ class Encoder(nn.Module):
         Square roots keep a few strong responses from outweighing the rest. With `mirrors`, an image's mirror counts as
         much as it.
         """
-        with_layers = getattr(self.network, "with_layers", None)
-        features, layers = with_layers(images) if with_layers else (self(images),) * 2
-        means = layers.float()
-        if mirrors:
-            means = (means + (with_layers(images.flip(3))[1] if with_layers else self(images.flip(3)))) / 2
-        return features, means.abs().sqrt().copysign(means) if with_layers else means
+        views = [images, images.flip(3)] if mirrors else [images]
+        if with_layers := getattr(self.network, "with_layers", None):
+            features, layers = zip(*map(with_layers, views), strict=True)
+            means = torch.stack(layers).float().mean(0)
+            return features[0], means.abs().sqrt().copysign(means)
+        features = tuple(map(self, views))
+        return features[0], torch.stack(features).float().mean(0)
 
     def use(self, ops: EncoderOps) -> Self:
         if isinstance(getattr(self.network, "ops", None), EncoderOps):
