@@ -19,13 +19,15 @@ class Survey(NamedTuple):
     novel_classes: int
 
 
+def labelled_sample(base_labels: np.ndarray, seed: int) -> np.ndarray:
+    """The places of the labelled images that a survey needs. Every class keeps at least one."""
+    order = np.random.default_rng(seed).permutation(len(base_labels))
+    one_of_each = np.unique(base_labels, return_index=True)[1]
+    return np.union1d(order[:_MOST_LABELLED], one_of_each)
+
+
 def survey(base: Tensor, base_labels: np.ndarray, pile: Tensor, count: int | None, seed: int) -> Survey:
     """base [Nb, D] with labels [Nb], and pile [Nn, D]. Without a `count` of novel classes, it is estimated."""
-    if len(base) > _MOST_LABELLED:
-        order = np.random.default_rng(seed).permutation(len(base))
-        one_of_each = np.unique(base_labels, return_index=True)[1]
-        rows = np.union1d(order[:_MOST_LABELLED], one_of_each)
-        base, base_labels = base[torch.from_numpy(rows)], base_labels[rows]
     given = np.concatenate([base_labels, np.full(len(pile), -1)])
     found = Discoverer("auto" if count is None else count, seed % 2**32).fit(torch.cat([base, pile]), given)
     return Survey(found.labels_[len(base) :], found.num_novel_classes_)

@@ -10,7 +10,7 @@ from comex_fast.data.batching.colour import standardise
 from comex_fast.data.batching.crops import evaluation_crops
 from comex_fast.data.task import Task
 from comex_fast.discovery.spectral import graph_clusters
-from comex_fast.discovery.survey import Survey, survey, survey_of_new
+from comex_fast.discovery.survey import Survey, labelled_sample, survey, survey_of_new
 from comex_fast.discovery.whitening import Whitening
 from comex_fast.encoders.patch_whitening import PatchWhitening
 from comex_fast.evaluation.protocols import ProtocolAnswers
@@ -49,15 +49,17 @@ def fit_patch_whitening(model: Model, config: Config, feed: Feed, task: Task) ->
 
 def take_survey(feed: Feed, task: Task, requested: Config) -> Survey:
     count = None if requested.data.num_novel_classes == "auto" else requested.data.num_novel_classes
-    seed, parts = requested.schedule.seed, (task.base, task.novel)
+    seed = requested.schedule.seed
+    sample = labelled_sample(task.base_labels, seed)
+    labels, parts = task.base_labels[sample], (task.base[sample], task.novel)
     if not requested.objective.target_epochs or feed.live is None:
         base, pile = (feed.steadied(feed.features(rows), rows) for rows in parts)
-        return survey(base, task.base_labels, pile, count, seed)
+        return survey(base, labels, pile, count, seed)
     # The last layer of an encoder that has seen the base classes alone takes nearly every image for one of them.
     base, pile = (feed.live.summarised(rows)[1].cpu() for rows in parts)
     if requested.has_mixed_pile or len(pile) < 2:
-        return survey(base, task.base_labels, pile, count, seed)
-    return survey_of_new(base, task.base_labels, pile, count, seed)
+        return survey(base, labels, pile, count, seed)
+    return survey_of_new(base, labels, pile, count, seed)
 
 
 def with_survey(trainer: Trainer, task: Task, found: Survey) -> Trainer:

@@ -8,7 +8,7 @@ import torch
 from scipy import sparse
 
 from comex_fast.discovery.communities import FREE, communities
-from comex_fast.discovery.survey import survey
+from comex_fast.discovery.survey import labelled_sample, survey
 from helpers import blobs
 
 
@@ -54,7 +54,9 @@ def test_a_class_with_one_labelled_image_and_none_in_the_pile():
 def test_a_large_labelled_set_is_sampled_and_keeps_every_class(monkeypatch):
     monkeypatch.setattr("comex_fast.discovery.survey._MOST_LABELLED", 60)
     (base, base_labels), (pile, truth) = blobs([300, 300, 1], 1), blobs([20, 20, 0, 40], 2)
-    assert survey(base, base_labels, pile, None, 0).labels.tolist() == truth.tolist()
+    sample = labelled_sample(base_labels, 0)
+    assert len(sample) <= 60 + 3 and set(base_labels[sample]) == {0, 1, 2}
+    assert survey(base[sample], base_labels[sample], pile, None, 0).labels.tolist() == truth.tolist()
 
 
 def test_equal_images():

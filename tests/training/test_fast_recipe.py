@@ -17,6 +17,7 @@ from comex_fast.data.batching.crops import random_crops
 from comex_fast.encoders.patch_whitening import PatchWhitening
 from comex_fast.errors import Stopped
 from comex_fast.inference.scores import Scores
+from comex_fast.jobs.fitting import take_survey
 from comex_fast.methods.stored.method import StoredTargets
 from comex_fast.settings import checks
 from comex_fast.settings.groups import Augmentation
@@ -194,3 +195,13 @@ def test_it_stays_comex_from_scratch(name):
 def test_muon_refuses_a_pretrained_encoder():
     with pytest.raises(InputError, match="--optimiser muon"):
         checks.check(preset("frozen", optimiser="muon"))
+
+
+def test_a_survey_encodes_only_the_labelled_images_that_it_takes(tmp_path, monkeypatch):
+    monkeypatch.setattr("comex_fast.discovery.survey._MOST_LABELLED", 20)
+    config = tiny(tmp_path, **STORED, num_novel_classes="auto")
+    with trainer_for(tiny(tmp_path, **STORED)) as (trainer, task):
+        found = take_survey(trainer.feed, task, config)
+    labelled = trainer.feed.live.encoded // 2 - len(task.novel)  # Each passes with its mirror.
+    assert 20 <= labelled <= 20 + 5 < len(task.base)
+    assert len(found.labels) == len(task.novel) and found.labels.min() == 5
