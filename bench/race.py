@@ -18,7 +18,7 @@ from typing import Any
 from comex_fast.io.files import read_json, write_json
 from comex_fast.io.tables import markdown_table
 
-_BUDGET = 0.05
+_BUDGET = 0.02
 
 
 def official(data: Path, folder: Path, flags: list[str]) -> dict[str, Any]:
