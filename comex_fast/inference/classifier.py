@@ -96,8 +96,7 @@ class Classifier:
     def _reduced(self, picture: Picture) -> Image.Image:
         least = least_side(self.config.preprocessing.image_size)
         if not isinstance(picture, str | os.PathLike):
-            # A copy without metadata: the caller may close or reuse the image, and it must not be turned twice.
-            return Image.fromarray(np.asarray(upright_rgb(as_image(picture), least)))
+            return upright_rgb(as_image(picture), least)
         try:
             return read_picture(Path(picture), least)
         except Unreadable as error:

@@ -11,7 +11,7 @@ import pytest
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from comex_fast import InputError, preset
-from comex_fast.data.decoding.pictures import read_picture, reduction, why_unreadable
+from comex_fast.data.decoding.pictures import read_picture, reduction, upright_rgb, why_unreadable
 from comex_fast.data.decoding.probing import Kind, probe
 from comex_fast.data.finding.index import class_folders, index_folder
 from comex_fast.data.finding.labels import read_labelled
@@ -127,6 +127,19 @@ def test_every_orientation_is_pillows(orientation, kind, tmp_path):
     PICTURE.save(path, exif=exif)
     expected = ImageOps.exif_transpose(Image.open(path))
     assert probe(str(path))[:2] == expected.size and distance(read_picture(path), expected) == 0
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000"])
+def test_a_picture_is_plain_and_leaves_its_source_as_it_was(kind):
+    """Pillow 13.1 cannot give the pixels of a WebP image whose `info` was emptied."""
+    content = saved(PICTURE, kind, comment="at home")
+    source = Image.open(io.BytesIO(content))
+    expected, info = np.asarray(source.convert("RGB")), dict(source.info)
+    pictures = upright_rgb(source), read_picture("a.jpg", content=content)
+    assert source.info == info
+    source.close()
+    for picture in pictures:
+        assert type(picture) is Image.Image and not picture.info and np.array_equal(picture, expected)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

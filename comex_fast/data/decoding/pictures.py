@@ -98,11 +98,13 @@ def open_picture(path: str | Path, content: bytes | None = None) -> Image.Image:
     return Image.open(path if content is None else io.BytesIO(content), formats=formats)
 
 
-def upright_rgb(image: Image.Image, least: int | None = None, exif: Image.Exif | None = None) -> Image.Image:
+def upright_rgb(source: Image.Image, least: int | None = None, exif: Image.Exif | None = None) -> Image.Image:
     """The picture as a viewer shows it: upright, in 8-bit RGB, and over white where it is transparent.
 
-    It is shrunk by the `reduction` that `least` allows.
+    It is shrunk by the `reduction` that `least` allows. It is a new image without metadata, so it outlives `source`
+    and is never turned twice.
     """
+    image = source
     has_16_bit_colour = image.mode.startswith(("RGB", "LA")) and ";16" in str(getattr(image, "tile", ""))
     image.load()  # A TIFF file turns itself upright here.
     turn = _TO_UPRIGHT.get(orientation(image, exif))
@@ -116,7 +118,12 @@ def upright_rgb(image: Image.Image, least: int | None = None, exif: Image.Exif |
         image = image.convert("RGB")
     if (factor := int(reduction(np.array(image.size), least))) > 1:
         image = image.reduce(factor)
-    return image if turn is None else image.transpose(turn)
+    if turn is not None:
+        image = image.transpose(turn)
+    if image is source:
+        image = image.copy()  # The source's `info` is not ours to empty: a format's plugin may keep its state there.
+    image.info = {}
+    return image
 
 
 def orientation(image: Image.Image, exif: Image.Exif | None = None) -> int:
@@ -155,7 +162,6 @@ def _decode(
         if width * height < HUGE_PIXELS:
             raise
         raise Unreadable(f"its {width} x {height} pixels do not fit in memory") from None
-    picture.info = {}  # Its orientation has been applied.
     was_turned = (picture.width > picture.height) != (width > height)
     return picture, (height, width) if was_turned else (width, height)
 
